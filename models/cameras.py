@@ -1,0 +1,70 @@
+"""EG3D's cameras: 25 numbers, a 4x4 camera-to-world matrix and then 3x3 intrinsics in units of image size.
+
+The world has y up and faces look along +z. A camera has x right, y down and z forward.
+"""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from podia.config import Config
+
+CAMERA_SIZE = 25
+FACE_FOCAL = 4.2647  # of the FFHQ and AFHQ labels
+
+
+class Rig(Config):
+    """Where a generator expects its cameras: on a sphere about the origin, aimed at the pivot."""
+
+    radius: PositiveFloat = 2.7
+    pivot: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    focal: PositiveFloat = FACE_FOCAL
+
+    def cameras(self, yaw: Tensor | float = 0.0, pitch: Tensor | float = 0.0) -> Tensor:
+        """Cameras [N, 25] from angles [N] in degrees. Positive yaw moves toward +x, positive pitch upward."""
+        angles = (torch.as_tensor(angle, dtype=torch.float32).reshape(-1).deg2rad() for angle in (yaw, pitch))
+        yaw, pitch = torch.broadcast_tensors(*angles)
+        position = self.radius * torch.stack([yaw.sin() * pitch.cos(), pitch.sin(), yaw.cos() * pitch.cos()], -1)
+        forward = normalize(torch.tensor(self.pivot) - position)
+        right = normalize(torch.linalg.cross(forward, torch.tensor([[0.0, 1.0, 0.0]])))
+        pose = torch.stack([right, torch.linalg.cross(forward, right), forward, position], -1)
+        rest = torch.tensor([0, 0, 0, 1, self.focal, 0, 0.5, 0, self.focal, 0.5, 0, 0, 1])
+        return torch.cat([pose.flatten(1), rest.expand(len(pose), -1)], 1)
+
+
+class PoseRange(Config):
+    """Poses drawn uniformly, up to so many degrees each way."""
+
+    yaw: Annotated[float, Field(ge=0, le=180)] = 20.0
+    pitch: Annotated[float, Field(ge=0, lt=90)] = 12.0
+
+    def angles(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """Yaw [N] and pitch [N] from uniform numbers [N, 2]."""
+        return (2 * uniform[:, 0] - 1) * self.yaw, (2 * uniform[:, 1] - 1) * self.pitch
+
+
+def focal_from_fov(degrees: float) -> float:
+    """EG3D's convention: roughly the diagonal angle, with its truncated constants."""
+    return 1 / (1.414 * math.tan(3.14159 * degrees / 360))
+
+
+def mirror(cameras: Tensor) -> Tensor:
+    """The cameras [N, 25] of the same images flipped left to right."""
+    mirrored = cameras.clone()
+    mirrored[:, [1, 2, 3, 4, 8]] *= -1
+    return mirrored
+
+
+def rays(cameras: Tensor, resolution: int) -> tuple[Tensor, Tensor]:
+    """Origins [N, 1, 3] and unit directions [N, resolution^2, 3] through the pixel centres, row by row."""
+    pose = cameras[:, :16].view(-1, 4, 4)
+    fx, skew, cx, _, fy, cy = cameras[:, 16:22, None].unbind(1)
+    centres = (torch.arange(resolution, device=cameras.device) + 0.5) / resolution
+    y = (centres.repeat_interleave(resolution) - cy) / fy
+    x = (centres.repeat(resolution) - cx - skew * y) / fx
+    right, down, forward, origin = pose[:, None, :3].unbind(-1)
+    return origin, normalize(x[..., None] * right + y[..., None] * down + forward, dim=-1)

@@ -1,0 +1,1 @@
+"""Text-guided translation and pose-preserved diffusion, on diffusers models."""

@@ -1,0 +1,1 @@
+"""EG3D: a tri-plane generator, its dual discriminator and their training."""

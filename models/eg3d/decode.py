@@ -1,0 +1,67 @@
+"""The radiance field as one operation: tri-plane lookup and the decoder, from points to density and colour."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import grid_sample, softplus
+
+from podia.models.eg3d.layers import Dense
+
+AxisPair = Literal["xy", "xz", "yx", "yz", "zx", "zy"]
+PlaneAxes = tuple[AxisPair, AxisPair, AxisPair]  # the coordinates that index each plane's columns and rows
+
+NVIDIA_PLANES: PlaneAxes = ("xy", "xz", "zx")  # no yz: a known slip, with which every released model was trained
+
+
+class DecoderWeights(NamedTuple):
+    hidden: Tensor  # [H, C]
+    hidden_bias: Tensor  # [H]
+    output: Tensor  # [1 + F, H]: density, then colour
+    output_bias: Tensor  # [1 + F]
+
+
+class Decoder(nn.Module):
+    def __init__(self, plane_channels: int, width: int, feature_channels: int, rate: float) -> None:
+        super().__init__()
+        self.hidden_and_output = (Dense(plane_channels, width, rate), Dense(width, 1 + feature_channels, rate))
+        self.net = nn.ModuleDict(zip(("0", "2"), self.hidden_and_output, strict=True))
+
+    def weights(self) -> DecoderWeights:
+        hidden, output = self.hidden_and_output
+        return DecoderWeights(*hidden.scaled(), *output.scaled())
+
+
+def fold_planes(planes: Tensor, axes: PlaneAxes) -> dict[str, Tensor]:
+    """Planes [N, 3C, R, R] as maps [N, C, R, R] whose lookups add up to the three planes' mean.
+
+    Two planes over the same coordinates become one, which saves a third of the lookups in NVIDIA's layout.
+    """
+    folded: dict[str, Tensor] = {}
+    for pair, plane in zip(axes, (planes / 3).chunk(3, 1), strict=True):
+        name = "".join(sorted(pair))
+        oriented = plane if name == pair else plane.transpose(2, 3)
+        folded[name] = folded[name] + oriented if name in folded else oriented
+    return {name: plane.contiguous(memory_format=torch.channels_last) for name, plane in folded.items()}
+
+
+def decode(planes: dict[str, Tensor], points: Tensor, weights: DecoderWeights, colour: bool = True) -> tuple[Tensor, Tensor]:
+    """Raw density [N, M] and colour [N, F, M] at points [N, M, 3] in [-1, 1]. Without `colour`, F is 0."""
+    first, *others = (
+        grid_sample(plane, _project(points, pair)[:, None], align_corners=False)[:, :, 0] for pair, plane in planes.items()
+    )
+    features = sum(others, first)
+
+    def layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+        return torch.baddbmm(bias[:, None], weight.expand(len(x), -1, -1), x)
+
+    hidden = softplus(layer(weights.hidden, weights.hidden_bias, features))
+    with torch.autocast(points.device.type, enabled=False):  # density spans hundreds, and an error of 1 moves the surface
+        density = layer(weights.output[:1], weights.output_bias[:1], hidden.float())[:, 0]
+    rows = slice(1, None if colour else 1)
+    return density, layer(weights.output[rows], weights.output_bias[rows], hidden).sigmoid()
+
+
+def _project(points: Tensor, pair: str) -> Tensor:
+    first, second = ("xyz".index(axis) for axis in pair)
+    return points[..., first : second + 1 : second - first].contiguous()

@@ -1,0 +1,229 @@
+"""Adversarial fine-tuning: Algorithm 3, with EG3D's lazy regularisers, pose swapping, blur and moving average."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from podia.config import Config, Probability
+from podia.errors import InputError
+from podia.models.cameras import mirror
+from podia.models.devices import mixed_precision
+from podia.models.eg3d.augment import Augmentation
+from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig, micro_batches
+from podia.models.eg3d.generator import Generator
+from podia.models.eg3d.losses import DENSITY_POINTS, Distortion, density_roughness, looks_fake, looks_real, r1_penalty
+from podia.models.images import from_bytes
+from podia.models.seeding import shuffled_rows
+from podia.models.training import Parts
+
+ADA_INTERVAL = 4
+STYLE_AVERAGE_RATE = 0.002
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class FinetuneConfig(Config):
+    kimg: PositiveFloat = 50.0
+    """Thousands of real images to show the discriminator."""
+    batch: PositiveInt = 20
+    learning_rate: PositiveFloat = 0.002
+    betas: tuple[Beta, Beta] = (0.0, 0.99)
+    r1_gamma: NonNegativeFloat = 5.0
+    r1_interval: PositiveInt = 16
+    density_weight: NonNegativeFloat = 0.25
+    density_interval: PositiveInt = 4
+    swap_probability: Probability = 0.8
+    """How often the mapping network is given another sample's camera."""
+    blur_sigma: NonNegativeFloat = 10.0
+    blur_share: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The part of the run over which the blur fades out."""
+    augment: bool = True
+    ada_target: Probability = 0.6
+    ada_kimg: PositiveFloat = 100.0
+    """How long the augmentation probability takes to move by 1."""
+    ema_kimg: PositiveFloat = 6.25
+    """The half-life of the average of weights that is the result."""
+    mirror: bool = False
+    """Also train on mirror images, with their cameras mirrored."""
+    fresh_discriminator: bool = False
+    seed: int = 0
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.kimg * 1000 / self.batch)
+
+    def require_whole_groups(self, discriminator: DiscriminatorConfig) -> None:
+        if self.batch > (group := discriminator.group_size) and self.batch % group:
+            raise InputError(f"finetune.batch is {self.batch}, but the discriminator needs a multiple of {group}.")
+
+
+class AdaptiveProbability(nn.Module):
+    """ADA's p, which rises while the discriminator is too sure of the real images."""
+
+    p: Tensor
+    signs: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.register_buffer("p", torch.zeros([]))  # on the CPU, where augmentations are drawn
+        self.register_buffer("signs", torch.zeros([], device=device))
+
+    def observe(self, real_logits: Tensor) -> None:
+        self.signs += real_logits.detach().sign().sum()
+
+    def adjust(self, images: int, config: FinetuneConfig) -> None:
+        direction = (self.signs.cpu() / images - config.ada_target).sign()
+        self.p.add_(direction * images / (1000 * config.ada_kimg)).clamp_(min=0)
+        self.signs.zero_()
+
+
+class Finetuner:
+    """Adapts `generator` and `discriminator` in place. The result is `average`."""
+
+    def __init__(
+        self,
+        config: FinetuneConfig,
+        generator: Generator,
+        discriminator: Discriminator,
+        pixels: Tensor,  # [N, 3, R, R] bytes
+        cameras: Tensor,  # [N, 25]
+        micro_batch: int,
+    ) -> None:
+        config.require_whole_groups(discriminator.config)
+        self.config, self.pixels, self.cameras, self.device = config, pixels, cameras, generator.device
+        self.average = copy.deepcopy(generator).requires_grad_(False)
+        self.generator, self.discriminator = generator.requires_grad_(), discriminator.requires_grad_()
+        self.generator_adam = self._adam(generator, config.density_interval if config.density_weight else 1)
+        self.discriminator_adam = self._adam(discriminator, config.r1_interval if config.r1_gamma else 1)
+        self.ada = AdaptiveProbability(self.device)
+        self.splits = micro_batches(config.batch, discriminator.config.group_size, micro_batch)
+
+    @property
+    def parts(self) -> Parts:
+        names = ("generator", "discriminator", "average", "generator_adam", "discriminator_adam", "ada")
+        return {name: getattr(self, name) for name in names}
+
+    def step(self, index: int) -> dict[str, Tensor]:
+        config = self.config
+        sigma = config.blur_sigma * max(0.0, 1 - index / (config.blur_share * config.steps))
+        real = self._with_mirrors(shuffled_rows(config.seed, index, config.batch, len(self.pixels)))
+        losses = {}
+        losses["generator"], fake = self._generator_step(sigma)
+        if config.density_weight and index % config.density_interval == 0:
+            losses["density"] = self._density_step()
+        losses["discriminator"] = self._discriminator_step(fake, real, sigma)
+        if config.r1_gamma and index % config.r1_interval == 0:
+            losses["r1"] = self._r1_step(real, sigma)
+        if config.augment and (index + 1) % ADA_INTERVAL == 0:
+            self.ada.adjust(ADA_INTERVAL * config.batch, config)
+        self._update_average()
+        return losses | {"augment_p": self.ada.p.clone()}
+
+    def _generator_step(self, sigma: float) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """Also returns its images, raw images and cameras: Algorithm 3 uses one latent for both updates."""
+        z, cameras, condition = self._draw_inputs(coins=self.config.batch)
+        noise, distortion = self.generator.draw_noise(len(z)), self._draw_distortion(sigma)
+        shapes = (self.pixels.shape[-1], self.generator.config.render_resolution)
+        images, raws = (torch.empty(len(z), 3, size, size, device=self.device) for size in shapes)
+
+        def loss(rows: Tensor) -> Tensor:
+            fake = self.generator(self.generator.styles(z[rows], condition[rows]), cameras[rows], noise[rows])
+            images[rows], raws[rows] = fake.image.detach(), fake.raw.detach()
+            return looks_real(self.discriminator(*distortion(rows).of_fake(fake.image, fake.raw), cameras[rows]))
+
+        self.discriminator.requires_grad_(False)
+        total = self._descend(self.generator_adam, loss)
+        self.discriminator.requires_grad_()
+        with torch.no_grad():
+            mean_style = self.generator.styles(z, condition)[:, 0].mean(0)
+            self.generator.backbone.mapping.w_avg.lerp_(mean_style, STYLE_AVERAGE_RATE)
+        return total, (images, raws, cameras)
+
+    def _density_step(self) -> Tensor:
+        z, _, condition = self._draw_inputs(coins=1)
+        noise = self.generator.draw_noise(len(z))
+        points = 2 * torch.rand(len(z), DENSITY_POINTS, 3, device=self.device) - 1
+        nudges = torch.randn_like(points)
+
+        def loss(rows: Tensor) -> Tensor:
+            field = self.generator.field(self.generator.styles(z[rows], condition[rows]), noise[rows])
+            return self.config.density_weight * density_roughness(field, points[rows], nudges[rows])
+
+        return self._descend(self.generator_adam, loss, self.config.density_interval)
+
+    def _discriminator_step(self, fake: tuple[Tensor, Tensor, Tensor], real: tuple[Tensor, Tensor], sigma: float) -> Tensor:
+        (images, raws, cameras), (real_images, real_cameras) = fake, real
+        of_fake, of_real = self._draw_distortion(sigma), self._draw_distortion(sigma)
+
+        def loss(rows: Tensor) -> Tensor:
+            fake_logits = self.discriminator(*of_fake(rows).of_fake(images[rows], raws[rows]), cameras[rows])
+            real_logits = self.discriminator(*of_real(rows).of_real(real_images[rows], raws.shape[-1]), real_cameras[rows])
+            self.ada.observe(real_logits)
+            return looks_fake(fake_logits) + looks_real(real_logits)
+
+        return self._descend(self.discriminator_adam, loss)
+
+    def _r1_step(self, real: tuple[Tensor, Tensor], sigma: float) -> Tensor:
+        (images, cameras), distortion = real, self._draw_distortion(sigma)
+
+        def loss(rows: Tensor) -> Tensor:
+            image, raw = distortion(rows).of_real(images[rows], self.generator.config.render_resolution)
+            inputs = (image.detach().requires_grad_(), raw.detach().requires_grad_())
+            return self.config.r1_gamma / 2 * r1_penalty(self.discriminator(*inputs, cameras[rows]), inputs).mean()
+
+        return self._descend(self.discriminator_adam, loss, self.config.r1_interval)
+
+    def _descend(self, adam: torch.optim.Adam, loss: Callable[[Tensor], Tensor], interval: int = 1) -> Tensor:
+        """One update on the mean of `loss` over the batch, accumulated over its parts. Returns that mean."""
+        total = torch.zeros([], device=self.device)
+        for rows in self.splits:
+            with mixed_precision(self.device):
+                share = loss(rows) * (len(rows) / self.config.batch)
+            (share * interval).backward()
+            total += share.detach()
+        for parameter in adam.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.grad.nan_to_num_(0, 1e5, -1e5)
+        adam.step()
+        adam.zero_grad()
+        return total
+
+    def _adam(self, network: nn.Module, interval: int) -> torch.optim.Adam:
+        """A lazy regulariser takes extra steps, which the rate and the betas make up for."""
+        ratio = interval / (interval + 1) if interval > 1 else 1.0
+        first, second = (beta**ratio for beta in self.config.betas)
+        return torch.optim.Adam(network.parameters(), self.config.learning_rate * ratio, (first, second), fused=True)
+
+    def _with_mirrors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Images and cameras of these rows, half of them mirrored if that is on."""
+        flipped, cameras = self._draw_mirrors(rows)
+        pixels = torch.where(flipped[:, None, None, None], self.pixels[rows].flip(3), self.pixels[rows])
+        return from_bytes(pixels.to(self.device)), cameras
+
+    def _draw_mirrors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        flipped = torch.rand(len(rows)) < (0.5 if self.config.mirror else 0.0)
+        return flipped, torch.where(flipped[:, None], mirror(self.cameras[rows]), self.cameras[rows]).to(self.device)
+
+    def _draw_inputs(self, coins: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Latents, cameras to render from, and cameras for the mapping network, swapped on one coin or one a sample."""
+        _, cameras = self._draw_mirrors(torch.randint(len(self.cameras), [self.config.batch]))
+        swapped = torch.rand(coins, 1, device=self.device) < self.config.swap_probability
+        z = torch.randn(len(cameras), self.generator.config.z_dim, device=self.device)
+        return z, cameras, torch.where(swapped, cameras.roll(1, 0), cameras)
+
+    def _draw_distortion(self, sigma: float) -> Callable[[Tensor], Distortion]:
+        if not self.config.augment:
+            return lambda rows: Distortion(sigma)
+        augmentation = Augmentation.draw(self.config.batch, self.pixels.shape[-1], float(self.ada.p))
+        return lambda rows: Distortion(sigma, augmentation[rows])
+
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        weight = 1 - 0.5 ** (self.config.batch / (1000 * self.config.ema_kimg))
+        torch._foreach_lerp_(list(self.average.parameters()), list(self.generator.parameters()), weight)
+        self.average.backbone.mapping.w_avg.copy_(self.generator.backbone.mapping.w_avg)

@@ -1,0 +1,1 @@
+"""A procedural world of heads, and the small models trained on it."""

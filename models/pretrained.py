@@ -1,0 +1,33 @@
+"""Strict loading of diffusers and transformers folders: safetensors only, and no tensor missing."""
+
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from podia.errors import InputError
+from podia.models.devices import place
+
+for _library in (diffusers, transformers):
+    _library.utils.logging.disable_progress_bar()
+
+
+def load_pretrained(model_class: Any, folder: Path, device: torch.device) -> Any:
+    """The frozen float32 model in `folder`, from its half-precision file if it has one."""
+    try:
+        model, report = model_class.from_pretrained(
+            folder,
+            variant="fp16" if any(folder.glob("*.fp16.safetensors")) else None,
+            use_safetensors=True,
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"Cannot load the model in {folder}: {str(error).strip().splitlines()[0]}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
+    # Not .float(), on which diffusers warns about modules that this model does not have.
+    return place(torch.nn.Module.float(model), device).eval().requires_grad_(False)

@@ -1,0 +1,152 @@
+"""The one training loop. Each step reseeds from its number, so a resumed run equals an unbroken one."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from podia.errors import DivergedError, InputError
+from podia.models.seeding import seeded
+
+CHECKPOINT_FORMAT = "1"
+CHECKPOINT_SECONDS = 120.0
+CHECKPOINT_SHARE = 0.05  # of the running time, at most
+STEPS_PER_CHECK = 16  # reading a loss waits for the device
+
+T = TypeVar("T")
+History = dict[str, list[float]]  # each loss's values, in order
+Parts = Mapping[str, nn.Module | Optimizer]
+
+
+class Trainer(Protocol):
+    @property
+    def parts(self) -> Parts:
+        """Everything that training changes."""
+
+    def step(self, index: int) -> Mapping[str, Tensor]:
+        """Takes one step, drawing from torch's global generators, and returns scalar losses."""
+
+
+class Checkpoints(Protocol):
+    def load(self, read: Callable[[Path], T]) -> T | None:
+        """Reads the latest checkpoint, if there is one."""
+
+    def save(self, write: Callable[[Path], None]) -> None:
+        """Keeps the file that `write` makes as the latest checkpoint."""
+
+
+def train(
+    trainer: Trainer,
+    steps: int,
+    seed: int,
+    checkpoints: Checkpoints | None = None,
+    progress: Callable[[int], None] = lambda done: None,
+) -> History:
+    """Runs `trainer` up to step `steps`, from the latest checkpoint if there is one."""
+    resumed = checkpoints.load(lambda path: load_checkpoint(path, trainer.parts)) if checkpoints else None
+    done, history = resumed or (0, {})
+    unread: list[tuple[str, Tensor]] = []
+    save_at = time.monotonic() + CHECKPOINT_SECONDS
+    progress(done)
+    while done < steps:
+        with seeded(seed, "step", done):
+            unread += [(name, loss.detach()) for name, loss in trainer.step(done).items()]
+        done += 1
+        due = time.monotonic() >= save_at
+        if due or done == steps or done % STEPS_PER_CHECK == 0:
+            _record(unread, history, done)
+        if due and checkpoints:
+            started = time.monotonic()
+            checkpoints.save(lambda path, done=done: save_checkpoint(path, trainer.parts, done, history))  # type: ignore[misc]
+            save_at = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - started) / CHECKPOINT_SHARE)
+        progress(done)
+    return history
+
+
+def _record(unread: list[tuple[str, Tensor]], history: History, step: int) -> None:
+    for name, loss in unread:
+        if not math.isfinite(value := float(loss)):
+            raise DivergedError(f"Training diverged by step {step}: {name} is {value}. Try a lower learning_rate.")
+        history.setdefault(name, []).append(value)
+    unread.clear()
+
+
+def save_checkpoint(path: Path, parts: Parts, step: int, history: History) -> None:
+    tensors = {f"history/{name}": torch.tensor(values, dtype=torch.float64) for name, values in history.items()}
+    for part_name, part in parts.items():
+        state = (
+            part.state_dict()
+            if isinstance(part, nn.Module)
+            else {f"{i}.{name}": value for i, slots in part.state_dict()["state"].items() for name, value in slots.items()}
+        )
+        tensors |= {f"{part_name}/{name}": value.contiguous() for name, value in state.items()}
+    save_file(tensors, path, {"format": CHECKPOINT_FORMAT, "step": str(step)})
+
+
+def load_checkpoint(path: Path, parts: Parts) -> tuple[int, History]:
+    """Fills `parts` in place, and returns the number of steps taken and their losses."""
+    with safe_open(path, "pt") as file:
+        if (version := file.metadata()["format"]) != CHECKPOINT_FORMAT:
+            raise InputError(f"A checkpoint in the store has format {version}, which needs a newer podia.")
+        names = file.keys()
+
+        def group(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names if name.startswith(prefix)}
+
+        for name, part in parts.items():
+            if isinstance(part, nn.Module):
+                part.load_state_dict(group(f"{name}/"))
+            else:
+                _load_optimiser(part, group(f"{name}/"))
+        return int(file.metadata()["step"]), {name: values.tolist() for name, values in group("history/").items()}
+
+
+def _load_optimiser(optimiser: Optimizer, tensors: dict[str, Tensor]) -> None:
+    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, value in tensors.items():
+        index, name = key.split(".")
+        # Fused optimisers walk raw memory, so a moment must be laid out as its parameter is.
+        restored = value.clone() if name == "step" else torch.empty_like(parameters[int(index)]).copy_(value)
+        state.setdefault(int(index), {})[name] = restored
+    optimiser.load_state_dict({"state": state, "param_groups": optimiser.state_dict()["param_groups"]})
+
+
+def warm_then_decay(steps: int) -> Callable[[int], float]:
+    """A factor on the learning rate: up over the first 3% of the run, level, then down over the last 60%."""
+    return lambda index: min((index + 1) / math.ceil(0.03 * steps), 1.0, (steps - index) / (0.6 * steps))
+
+
+class Descent:
+    """Trains one module on one loss."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Callable[[int], Tensor],
+        optimisers: Sequence[Optimizer],
+        schedule: Callable[[int], float] = lambda index: 1.0,
+    ) -> None:
+        self.module, self.loss, self.optimisers, self.schedule = module, loss, optimisers, schedule
+
+    @property
+    def parts(self) -> Parts:
+        return {"module": self.module} | {f"optimiser{i}": optimiser for i, optimiser in enumerate(self.optimisers)}
+
+    def step(self, index: int) -> dict[str, Tensor]:
+        loss = self.loss(index)
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.module.parameters(), 1.0, foreach=True)
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * self.schedule(index)
+            optimiser.step()
+        self.module.zero_grad()
+        return {"loss": loss}

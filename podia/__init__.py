@@ -1,0 +1,1 @@
+"""Turn a text prompt into a 3D generator, with images, videos and meshes."""

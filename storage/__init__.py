@@ -1,0 +1,1 @@
+"""Keys, manifests, shards and checkpoints on any fsspec URL."""

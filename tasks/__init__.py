@@ -1,0 +1,1 @@
+"""The stages: each reads the store, calls models and writes the store."""
