@@ -4,14 +4,16 @@ The world has y up and faces look along +z. A camera has x right, y down and z f
 """
 
 import math
+from pathlib import Path
 from typing import Annotated
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, FiniteFloat, PositiveFloat, TypeAdapter
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from podia.config import Config
+from podia.errors import InputError
 
 CAMERA_SIZE = 25
 FACE_FOCAL = 4.2647  # of the FFHQ and AFHQ labels
@@ -50,6 +52,24 @@ class PoseRange(Config):
 def focal_from_fov(degrees: float) -> float:
     """EG3D's convention: roughly the diagonal angle, with its truncated constants."""
     return 1 / (1.414 * math.tan(3.14159 * degrees / 360))
+
+
+def read_camera(path: Path) -> Tensor:
+    """A camera [1, 25] from a JSON list. Real labels come as strings, and about 0.01 off orthonormal."""
+    try:
+        numbers = TypeAdapter(list[FiniteFloat]).validate_json(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the camera {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not a JSON list of {CAMERA_SIZE} numbers in UTF-8.") from error
+    if len(numbers) != CAMERA_SIZE:
+        raise InputError(f"{path} has {len(numbers)} numbers, but a camera has {CAMERA_SIZE}.")
+    camera = torch.tensor(numbers)
+    pose = camera[:16].view(4, 4)
+    is_rotation = torch.allclose(pose[:3, :3].T @ pose[:3, :3], torch.eye(3), atol=0.1)
+    if not (is_rotation and torch.allclose(pose[3], torch.eye(4)[3], atol=1e-3) and camera[16] * camera[20] > 0):
+        raise InputError(f"{path} is not a 4x4 camera-to-world matrix and then 3x3 intrinsics, both row by row.")
+    return camera[None]
 
 
 def mirror(cameras: Tensor) -> Tensor:

@@ -19,8 +19,6 @@ _WHITE = 2**16 - 1
 class DepthEstimator:
     """The depth network that comes in a depth-guided diffusers folder."""
 
-    PARTS = ("depth_estimator", "feature_extractor")
-
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.network = load_pretrained(DPTForDepthEstimation, folder / "depth_estimator", device)
         self.processor = DPTImageProcessor.from_pretrained(folder / "feature_extractor", local_files_only=True)

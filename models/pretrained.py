@@ -1,5 +1,6 @@
 """Strict loading of diffusers and transformers folders: safetensors only, and no tensor missing."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +32,10 @@ def load_pretrained(model_class: Any, folder: Path, device: torch.device) -> Any
         raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
     # Not .float(), on which diffusers warns about modules that this model does not have.
     return place(torch.nn.Module.float(model), device).eval().requires_grad_(False)
+
+
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / name).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {folder / name}: {error}.") from error

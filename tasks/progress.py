@@ -12,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 LOG_SECONDS = 20.0
 
 log = logging.getLogger("podia")
+log.setLevel(logging.INFO)
 console = Console(stderr=True)
 
 

@@ -1,28 +1,36 @@
 """The VAE, E^V and D^V of the supplement's B.1."""
 
 from pathlib import Path
+from typing import Self
 
 import torch
 from diffusers import AutoencoderKL
 from torch import Tensor
 
 from podia.models.devices import mixed_precision
-from podia.models.pretrained import load_pretrained
+from podia.models.images import resize
+from podia.models.pretrained import load_pretrained, read_config
 
 
 class Autoencoder:
-    PARTS = ("vae",)
-
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, resolution: int | None = None) -> None:
+        """Images are resized to `resolution` before encoding, if it is given."""
         self.vae = load_pretrained(AutoencoderKL, folder / "vae", device)
         self.scale: float = self.vae.config.scaling_factor
-        self.device = device
+        self.device, self.resolution = device, resolution
+
+    @classmethod
+    def for_unet(cls, folder: Path, device: torch.device) -> Self:
+        """Works at the size that the folder's UNet was trained at. Not for SD 2's depth model, whose stated size is stale."""
+        unet, vae = (read_config(folder / part) for part in ("unet", "vae"))
+        return cls(folder, device, unet["sample_size"] << (len(vae["block_out_channels"]) - 1))
 
     @torch.no_grad()
     def encode(self, images: Tensor, streams: list[torch.Generator] | None = None) -> Tensor:
         """Latents [N, C, h, w] of images [N, 3, H, W]: the posterior's mode, or a sample given one stream a row."""
+        images = resize(images.to(self.device), self.resolution or images.shape[-1])
         with mixed_precision(self.device):
-            posterior = self.vae.encode(images.to(self.device)).latent_dist
+            posterior = self.vae.encode(images).latent_dist
         latents: Tensor = posterior.mean.float()
         if streams:
             latents = latents + posterior.std * row_noise(latents, streams)

@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss
 from podia.errors import InputError
 from podia.models.devices import mixed_precision
 from podia.models.diffusion.text import embed_texts
-from podia.models.pretrained import load_pretrained
+from podia.models.pretrained import load_pretrained, read_config
 
 
 class Schedule:
@@ -29,7 +29,7 @@ class Schedule:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(DEISMultistepScheduler.load_config(folder / "scheduler", local_files_only=True))
+        return cls(read_config(folder / "scheduler", "scheduler_config.json"))
 
     def solver(self) -> DEISMultistepScheduler:
         """A fresh DEIS solver. Only the noise levels are inherited: a PNDM config would bring its own spacing."""
@@ -52,8 +52,6 @@ class Denoiser:
     unet: UNet2DConditionModel
     schedule: Schedule
     embeddings: dict[str, Tensor]  # [L, D] for each text it will be asked about, and for the empty one
-
-    PARTS = ("unet", "scheduler", "text_encoder", "tokenizer")
 
     @classmethod
     def load(cls, folder: Path, texts: Sequence[str], device: torch.device) -> Self:

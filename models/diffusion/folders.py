@@ -1,10 +1,21 @@
-"""Writing diffusers folders."""
+"""Checking and writing diffusers folders."""
 
 import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from podia.errors import InputError
+from podia.models.pretrained import read_config
+
+# The subfolders that podia reads, and whether each holds weights. PPD learns in the general model's latent space,
+# so the two agree at the handover whatever VAE the depth-guided folder has.
+_DENOISER = {"unet": True, "text_encoder": True, "scheduler": False, "tokenizer": False}
+GENERAL_PARTS = _DENOISER | {"vae": True}
+DEPTH_GUIDED_PARTS = _DENOISER | {"depth_estimator": True, "feature_extractor": False}
 
 _CLASSES = {
     "unet": ("diffusers", "UNet2DConditionModel"),
@@ -15,6 +26,27 @@ _CLASSES = {
     "depth_estimator": ("transformers", "DPTForDepthEstimation"),
     "feature_extractor": ("transformers", "DPTImageProcessor"),
 }
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return list(folder.glob("*.fp16.safetensors")) or list(folder.glob("*.safetensors"))
+
+
+def require_complete(folder: Path, takes_depth: bool) -> None:
+    """Checks what can be checked without loading the weights."""
+    for part, has_weights in (DEPTH_GUIDED_PARTS if takes_depth else GENERAL_PARTS).items():
+        if not any((folder / part).glob("*.json")):
+            raise InputError(f"{folder} has no {part}/, so it is not a whole diffusers folder.")
+        if has_weights and not _weight_files(folder / part):
+            raise InputError(f"{folder / part} has no .safetensors file. Other formats can run code, and are not read.")
+        for file in _weight_files(folder / part):
+            try:
+                safe_open(file, "pt")
+            except SafetensorError as error:
+                raise InputError(f"{file} is cut off or damaged. Download it again.") from error
+    unet = read_config(folder / "unet")
+    if unet["in_channels"] != unet["out_channels"] + takes_depth:
+        raise InputError(f"The UNet in {folder} is not a {'depth-guided' if takes_depth else 'plain text-to-image'} one.")
 
 
 def save_half(model: Any, folder: Path) -> None:
@@ -29,9 +61,8 @@ def copy_parts(source: Path, parts: Iterable[str], folder: Path) -> None:
     """Copies parts of a folder, leaving out weights that `load_pretrained` would not read."""
     for part in parts:
         files = [file for file in (source / part).iterdir() if file.suffix in (".json", ".txt")]
-        weights = list((source / part).glob("*.fp16.safetensors")) or list((source / part).glob("*.safetensors"))
         (folder / part).mkdir(parents=True, exist_ok=True)
-        for file in files + weights:
+        for file in files + _weight_files(source / part):
             shutil.copyfile(file, folder / part / file.name.replace(".fp16", ""))
 
 

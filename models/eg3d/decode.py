@@ -1,10 +1,10 @@
 """The radiance field as one operation: tri-plane lookup and the decoder, from points to density and colour."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import grid_sample, softplus
+from torch.nn.functional import grid_sample
 
 from podia.models.eg3d.layers import Dense
 
@@ -55,11 +55,25 @@ def decode(planes: dict[str, Tensor], points: Tensor, weights: DecoderWeights, c
     def layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
         return torch.baddbmm(bias[:, None], weight.expand(len(x), -1, -1), x)
 
-    hidden = softplus(layer(weights.hidden, weights.hidden_bias, features))
+    hidden = _Softplus.apply(layer(weights.hidden, weights.hidden_bias, features))
     with torch.autocast(points.device.type, enabled=False):  # density spans hundreds, and an error of 1 moves the surface
         density = layer(weights.output[:1], weights.output_bias[:1], hidden.float())[:, 0]
     rows = slice(1, None if colour else 1)
     return density, layer(weights.output[rows], weights.output_bias[rows], hidden).sigmoid()
+
+
+class _Softplus(torch.autograd.Function):
+    """torch's own spends most of a CPU render in log1p, whose accuracy near zero is of no use here."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.relu().sub_(x.abs().sigmoid_().log_())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return torch.sigmoid(x).mul_(gradient)
 
 
 def _project(points: Tensor, pair: str) -> Tensor:

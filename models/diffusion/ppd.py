@@ -1,0 +1,51 @@
+"""Training the pose-preserved diffusion model (supplement B.1): the source's depth, the target's latent and text."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from podia.config import Config, Probability
+from podia.models.diffusion.denoiser import Denoiser
+from podia.models.seeding import shuffled_rows
+from podia.models.training import Descent, warm_then_decay
+
+
+class PpdConfig(Config):
+    epochs: PositiveFloat = 2.0
+    batch: PositiveInt = 2
+    learning_rate: PositiveFloat = 5e-6
+    decay: bool = False
+    """Warm the rate up and bring it down to zero, rather than holding it."""
+    text_dropout: Probability = 0.1
+    """How often the text is left out, which guidance relies on."""
+    noise_skew: PositiveFloat = 1.0
+    """Timesteps are T u^(1 / skew) for uniform u. Above 1, more of them are the noisy ones that decide the pose."""
+    seed: int = 0
+
+    def steps(self, pairs: int) -> int:
+        return math.ceil(self.epochs * pairs / self.batch)
+
+
+@dataclass
+class EncodedPairs:
+    latents: Tensor  # [N, C, h, w] of the targets
+    texts: list[str]
+    sources: Tensor  # [N] indices into `depths`
+    depths: Tensor  # [S, 1, h, w] of the sources
+
+
+def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig) -> Descent:
+    unet = denoiser.unet.train().requires_grad_()
+    count, last = len(pairs.texts), len(denoiser.schedule.alpha_bar) - 1
+
+    def loss(index: int) -> Tensor:
+        rows = shuffled_rows(config.seed, index, config.batch, count)
+        t = (last * torch.rand(len(rows)) ** (1 / config.noise_skew)).round().long()
+        latents, depths = pairs.latents[rows].to(unet.device), pairs.depths[pairs.sources[rows]].to(unet.device)
+        return denoiser.loss(latents, t, [pairs.texts[row] for row in rows], depths, config.text_dropout)
+
+    adam = torch.optim.Adam(unet.parameters(), config.learning_rate, fused=True)
+    return Descent(unet, loss, [adam], warm_then_decay(config.steps(count)) if config.decay else lambda index: 1.0)

@@ -1,0 +1,61 @@
+"""Pictures of a generator, for people to look at."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from podia.models.cameras import rays
+from podia.models.devices import mixed_precision
+from podia.models.eg3d.generator import Generator, TriPlaneField
+from podia.models.images import to_pictures
+from podia.models.volume import render_rays
+
+TRUNCATION = 0.7
+RAYS_PER_CALL = 4096
+
+
+@torch.no_grad()
+def render_seeds(
+    generator: Generator, seeds: Sequence[int], cameras: Tensor, truncation: float = TRUNCATION, condition: Tensor | None = None
+) -> Tensor:
+    """Images [N, 3, R, R]: each seed from its own camera [N, 25]."""
+    with mixed_precision(generator.device):
+        images: Tensor = generator(generator.styles(generator.latents(seeds), condition, truncation), cameras).image
+    return images
+
+
+class Subject:
+    """One identity, whose planes are computed once for any number of views."""
+
+    @torch.no_grad()
+    def __init__(self, generator: Generator, seed: int, truncation: float = TRUNCATION) -> None:
+        self.generator = generator
+        self.ws = generator.styles(generator.latents([seed]), truncation=truncation)
+        self.field = generator.field(self.ws)
+
+    @torch.no_grad()
+    def pictures(self, cameras: Tensor) -> Iterator[Image.Image]:
+        for camera in cameras.split(1):
+            yield from to_pictures(self.generator.view(self.field, self.ws, camera).image)
+
+    @torch.no_grad()
+    def shapes(self, cameras: Tensor, size: int = 128) -> Iterator[Image.Image]:
+        """The bare geometry, in clay."""
+        for camera in cameras.to(self.ws.device).split(1):
+            origin, directions = rays(camera, size)
+            shades = [_clay(self.field, origin, part) for part in directions.split(RAYS_PER_CALL, 1)]
+            yield from to_pictures(torch.cat(shades, 2).view(1, 3, size, size))
+
+
+def _clay(field: TriPlaneField, origin: Tensor, directions: Tensor) -> Tensor:
+    """Colours [1, 3, R] in [-1, 1] of rays [1, R, 3], lit from above the camera."""
+    volume = field.config.volume
+    _, opacity, depth = render_rays(lambda points: field(points, colour=False), origin, directions, volume)
+    surface, steps = origin + depth[..., None] * directions, volume.box / 50 * torch.eye(3, device=origin.device)
+    normals = normalize(torch.stack([field.density(surface - step) - field.density(surface + step) for step in steps], -1), dim=-1)
+    light = normalize(normalize(origin, dim=-1) + origin.new_tensor([0.3, 0.6, 0.0]), dim=-1)
+    shade = (0.25 + 0.7 * (normals * light).sum(-1).clamp_min(0))[:, None] * origin.new_tensor([[0.9], [0.92], [0.98]])
+    return 2 * (opacity[:, None] * shade + 1 - opacity[:, None]) - 1

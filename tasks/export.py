@@ -1,0 +1,61 @@
+"""Stage 7: a contact sheet, a turntable and meshes."""
+
+import math
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
+
+from podia.config import Config, Probability, Seed
+from podia.models.cameras import PoseRange
+from podia.models.eg3d.files import Snapshot
+from podia.models.eg3d.views import TRUNCATION, Subject
+from podia.models.images import contact_sheet
+from podia.models.mesh import MeshConfig, NoSurfaceError, generator_mesh, save_mesh
+from podia.storage.manifest import Figures
+from podia.tasks.job import TILE, Job
+from podia.tasks.progress import log, progress
+from podia.tasks.references import Model, Output
+from podia.tasks.stage import stage
+
+TURN_MILLISECONDS = 3000
+TURNING_SEEDS = 6
+LARGEST_FRAME_TILE = 256
+
+
+class ExportConfig(Config):
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1, max_length=64)] = (0, 1, 2, 3)
+    frames: Annotated[PositiveInt, Field(le=300)] = 36
+    truncation: Probability = TRUNCATION
+    mesh: MeshConfig = MeshConfig()
+
+
+@stage(version=1)
+def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, generator: Model) -> Figures:
+    """Shows each seed before and after adaptation, over the poses that were trained, and meshes it."""
+    with job.store.local_copy(adapted.files) as folder:
+        source, result = Snapshot(generator.path).generator(job.device), Snapshot(folder).generator(job.device)
+    rig, tile = result.config.rig, max(TILE, result.config.upsampler.output_resolution)
+    phase = torch.arange(config.frames) * (2 * math.pi / config.frames)
+    orbit, sweep = rig.cameras(poses.yaw * phase.sin(), poses.pitch / 2 * phase.cos()), rig.cameras(torch.linspace(-1, 1, 5) * poses.yaw)
+    sheet, turning, faces, problems = [], [], [], []
+    with progress("export", len(config.seeds)) as report:
+        for done, seed in enumerate(config.seeds):
+            report(done)
+            before, after = Subject(source, seed, config.truncation), Subject(result, seed, config.truncation)
+            sheet.append([*before.pictures(rig.cameras()), *after.pictures(sweep), *after.shapes(sweep[[0, -1]])])
+            if done < TURNING_SEEDS:
+                turning.append(list(zip(before.pictures(orbit), after.pictures(orbit), after.shapes(orbit), strict=True)))
+            try:
+                mesh = generator_mesh(after.field, config.mesh)
+            except NoSurfaceError as error:
+                problems.append(f"Seed {seed} has no mesh. {error} Set export.mesh.level within that range.")
+                log.warning("%s", problems[-1])
+            else:
+                save_mesh(mesh, job.folder / f"seed{seed:04d}.glb")
+                faces.append(len(mesh.faces))
+    contact_sheet(sheet, tile).save(job.folder / "contact-sheet.png")
+    first, *rest = (contact_sheet(list(zip(*frame, strict=True)), min(tile, LARGEST_FRAME_TILE)) for frame in zip(*turning, strict=True))
+    first.save(job.folder / "turntable.gif", save_all=True, append_images=rest, loop=0, duration=TURN_MILLISECONDS // config.frames)
+    job.show(*sheet[:4])
+    return {"meshes": len(faces), "faces": faces, "problems": problems}

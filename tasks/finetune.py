@@ -1,0 +1,55 @@
+"""Stage 6: the adapted generator."""
+
+import torch
+
+from podia.errors import DivergedError
+from podia.models.devices import place
+from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
+from podia.models.eg3d.files import Snapshot, save_network
+from podia.models.eg3d.finetune import FinetuneConfig, Finetuner
+from podia.models.eg3d.generator import Generator
+from podia.models.eg3d.views import Subject
+from podia.models.images import require_usable, stack_pictures, to_pictures
+from podia.models.seeding import seeded
+from podia.storage.manifest import Figures
+from podia.tasks.job import SHOWN, Job
+from podia.tasks.references import Model, Output
+from podia.tasks.stage import stage
+
+LEAST_COVERAGE = 0.01  # of the frame
+
+
+@stage(version=1)
+def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model, discriminator: Model) -> Figures:
+    """Trains the source generator adversarially on the target set."""
+    pixels, cameras = zip(*((stack_pictures([row["image"]]), row["camera"]) for row in job.rows(targets.files)), strict=True)
+    critic = Snapshot(discriminator.path).discriminator(job.device)
+    if config.fresh_discriminator:
+        critic = _fresh(critic.config, config.seed, job.device)
+    source = Snapshot(generator.path).generator(job.device)
+    finetuner = Finetuner(config, source, critic, torch.cat(pixels), torch.tensor(cameras), job.batch.finetune)
+    figures = job.train(finetuner, config.steps, config.seed)
+    _inspect(job, finetuner.average, torch.tensor(cameras[:SHOWN]))
+    save_network(finetuner.average, job.folder)
+    save_network(critic, job.folder)
+    return figures
+
+
+def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Discriminator:
+    with seeded(seed, "discriminator"):
+        return place(Discriminator(config), device)
+
+
+@torch.no_grad()
+def _inspect(job: Job, generator: Generator, cameras: torch.Tensor) -> None:
+    """Shows a few identities above their shapes. A generator that has gone blank or empty fails the stage."""
+    pictures, shapes = [], []
+    for seed, camera in enumerate(cameras.split(1)):
+        subject = Subject(generator, seed)
+        rendering = generator.view(subject.field, subject.ws, camera)
+        require_usable(rendering.image, "Training diverged: the generator")
+        if rendering.opacity.mean() < LEAST_COVERAGE:
+            raise DivergedError("Training diverged: the generator's volume is empty. Try a lower learning_rate.")
+        pictures += to_pictures(rendering.image)
+        shapes += subject.shapes(camera)
+    job.show(pictures, shapes)

@@ -1,0 +1,58 @@
+"""Stage 1: source images and their cameras."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Annotated
+
+import torch
+from PIL import Image
+from pydantic import Field
+from torch import Tensor
+
+from podia.config import Config, Probability
+from podia.models.cameras import PoseRange
+from podia.models.eg3d.files import Snapshot
+from podia.models.eg3d.generator import Generator
+from podia.models.eg3d.views import TRUNCATION, render_seeds
+from podia.models.images import require_usable, to_pictures
+from podia.models.seeding import derive_seed, row_streams
+from podia.storage.manifest import Figures
+from podia.storage.shards import Row
+from podia.tasks.job import Job
+from podia.tasks.references import Model
+from podia.tasks.stage import stage
+
+RowCount = Annotated[int, Field(ge=1, le=100_000)]
+
+
+class RenderConfig(Config):
+    count: RowCount = 3000
+    poses: PoseRange = PoseRange()
+    truncation: Probability = TRUNCATION
+    seed: int = 0
+
+
+@stage(version=1)
+def render(job: Job, config: RenderConfig, generator: Model) -> Figures:
+    """Renders random identities at random poses."""
+    network = cache(lambda: Snapshot(generator.path).generator(job.device))
+
+    def make(ids: range) -> Iterator[Row]:
+        streams = row_streams(config.seed, "pose", ids)
+        yaw, pitch = config.poses.angles(torch.stack([torch.rand(2, generator=stream) for stream in streams]))
+        cameras, seeds = network().config.rig.cameras(yaw, pitch), identity_seeds(config.seed, "source", ids)
+        for i, picture in enumerate(portraits(network(), seeds, cameras, config.truncation)):
+            yield {"image": picture, "seed": seeds[i], "yaw": float(yaw[i]), "pitch": float(pitch[i]), "camera": cameras[i].tolist()}
+
+    job.make_rows(config.count, job.batch.render, make)
+    job.show(job.first_pictures(job.shards))
+    return {"images": config.count}
+
+
+def identity_seeds(seed: int, purpose: str, ids: range) -> list[int]:
+    """Seeds as `podia render` takes them."""
+    return [derive_seed(seed, purpose, row) % 2**32 for row in ids]
+
+
+def portraits(generator: Generator, seeds: Sequence[int], cameras: Tensor, truncation: float) -> list[Image.Image]:
+    return to_pictures(require_usable(render_seeds(generator, seeds, cameras, truncation), "The generator"))
