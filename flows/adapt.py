@@ -29,7 +29,13 @@ def stages(plan: Plan) -> list[Output]:
     specialised = ppd(run, recipe.ppd, examples, depths.first(paired), models.depth_guided, models.general)
 
     targets = synthesize(
-        run, recipe.synthesize, plan.texts, sources.first(translated), depths.first(translated), specialised, models.general
+        run,
+        recipe.synthesize,
+        plan.texts,
+        sources.first(translated),
+        depths.first(translated),
+        specialised,
+        models.general,
     )
     if plan.preview:
         return [sources, depths, examples, specialised, targets]
@@ -38,7 +44,7 @@ def stages(plan: Plan) -> list[Output]:
     return [sources, depths, examples, specialised, targets, adapted, results]
 
 
-adapt_planned = flow(stages, name="adapt", flow_run_name="{plan.prompt}", persist_result=False)
+adapt_planned = flow(name="adapt", flow_run_name="{plan.prompt}", persist_result=False)(stages)
 
 
 @flow(name="adapt", flow_run_name="{prompt}", persist_result=False)

@@ -54,12 +54,16 @@ def make_plan(
 ) -> Plan:
     texts = recipe.prompts.texts(prompt, subclasses, debias)
     if recipe.synthesize.count < len(texts):
-        raise InputError(f"synthesize.count is {recipe.synthesize.count}, too few for {len(texts)} subclasses. Raise it.")
+        raise InputError(
+            f"synthesize.count is {recipe.synthesize.count}, too few for {len(texts)} subclasses. Raise it."
+        )
     if unknown := [name for name in force if name not in STAGES]:
         raise InputError(f"There is no stage {unknown[0]!r} to force. Choose from: {', '.join(STAGES)}.")
     chosen = choose_device(device)
     if recipe.needs_gpu and chosen.type == "cpu" and device is None and not dry_run:
-        raise InputError("This preset needs a GPU, and none was found. Use --preset mini, or --device cpu to wait for weeks.")
+        raise InputError(
+            "This preset needs a GPU, and none was found. Use --preset mini, or --device cpu to wait for weeks."
+        )
     if preview:
         few = recipe.synthesize.model_copy(update={"count": min(SHOWN, recipe.synthesize.count)})
         recipe = recipe.model_copy(update={"synthesize": few})
@@ -107,7 +111,9 @@ def _check_generators(recipe: Recipe, models: Models) -> None:
     with _blaming("models.discriminator"):
         discriminator = Snapshot(models.discriminator.path).discriminator().config
         if discriminator.resolution != size:
-            raise InputError(f"It judges {discriminator.resolution}-pixel images, but models.source makes {size}-pixel ones.")
+            raise InputError(
+                f"It judges {discriminator.resolution}-pixel images, but models.source makes {size}-pixel ones."
+            )
     recipe.finetune.require_whole_groups(discriminator)
 
 
@@ -119,7 +125,9 @@ def _check_diffusion(recipe: Recipe, models: Models, texts: list[str]) -> None:
             schedules.append(Schedule.load(model.path))
         tokenize(model.path, [*texts, *recipe.pairs.texts])
     if not torch.equal(schedules[0].alpha_bar, schedules[1].alpha_bar):
-        raise InputError("models.general and models.depth_guided have different noise schedules, so one cannot follow the other.")
+        raise InputError(
+            "models.general and models.depth_guided have different noise schedules, so one cannot follow the other."
+        )
     for name, sampling in (("pairs", recipe.pairs.sampling), ("synthesize", recipe.synthesize.sampling)):
         with _blaming(f"{name}.sampling"):
             sampling.timesteps(schedules[0])

@@ -45,5 +45,7 @@ class Recipe(Config):
     def _has_enough_sources(self) -> Self:
         for name, count in (("pairs", self.pairs.count), ("synthesize", self.synthesize.count)):
             if count > self.render.count:
-                raise ValueError(f"{name}.count is {count}, but render.count is only {self.render.count}. Raise that too")
+                raise ValueError(
+                    f"{name}.count is {count}, but render.count is only {self.render.count}. Raise that too"
+                )
         return self

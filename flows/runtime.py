@@ -23,14 +23,24 @@ def run_flow(flow: Flow[[Plan], list[Output]], plan: Plan) -> list[Output]:
         log.info("Starting a temporary Prefect server")
     with get_client(sync_client=True) as client:
         if url and (error := client.api_healthcheck()):
-            raise InputError(f"No Prefect server answers at PREFECT_API_URL ({error}). Start it, or unset the variable.")
+            raise InputError(
+                f"No Prefect server answers at PREFECT_API_URL ({error}). Start it, or unset the variable."
+            )
         state = flow(plan, return_state=True)
         outputs = state.result(raise_on_failure=False)
         this_run = FlowRunFilter(id=FlowRunFilterId(any_=[state.state_details.flow_run_id]))
         deadline = time.monotonic() + RECORDING_SECONDS
         while time.monotonic() < deadline:
-            ended = [run.state for run in client.read_task_runs(flow_run_filter=this_run) if run.state and run.state.is_final()]
-            if len(ended) == len(outputs) if isinstance(outputs, list) else not all(end.is_completed() for end in ended):
+            ended = [
+                run.state
+                for run in client.read_task_runs(flow_run_filter=this_run)
+                if run.state and run.state.is_final()
+            ]
+            if (
+                len(ended) == len(outputs)
+                if isinstance(outputs, list)
+                else not all(end.is_completed() for end in ended)
+            ):
                 break
             time.sleep(0.2)
     return state.result()

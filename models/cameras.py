@@ -29,8 +29,8 @@ class Rig(Config):
     def cameras(self, yaw: Tensor | float = 0.0, pitch: Tensor | float = 0.0) -> Tensor:
         """Cameras [N, 25] from angles [N] in degrees. Positive yaw moves toward +x, positive pitch upward."""
         angles = (torch.as_tensor(angle, dtype=torch.float32).reshape(-1).deg2rad() for angle in (yaw, pitch))
-        yaw, pitch = torch.broadcast_tensors(*angles)
-        position = self.radius * torch.stack([yaw.sin() * pitch.cos(), pitch.sin(), yaw.cos() * pitch.cos()], -1)
+        turn, rise = torch.broadcast_tensors(*angles)
+        position = self.radius * torch.stack([turn.sin() * rise.cos(), rise.sin(), turn.cos() * rise.cos()], -1)
         forward = normalize(torch.tensor(self.pivot) - position)
         right = normalize(torch.linalg.cross(forward, torch.tensor([[0.0, 1.0, 0.0]])))
         pose = torch.stack([right, torch.linalg.cross(forward, right), forward, position], -1)

@@ -49,7 +49,9 @@ def depth_condition(depth: Tensor, size: int) -> Tensor:
 
 def depth_to_pictures(depth: Tensor) -> list[Image.Image]:
     """16-bit pictures. Stretching loses nothing, because the depth is relative."""
-    return [Image.fromarray(levels.astype(np.uint16)) for levels in (_stretch(depth)[:, 0] * _WHITE).round().cpu().numpy()]
+    return [
+        Image.fromarray(levels.astype(np.uint16)) for levels in (_stretch(depth)[:, 0] * _WHITE).round().cpu().numpy()
+    ]
 
 
 def depth_from_pictures(pictures: list[Image.Image]) -> Tensor:

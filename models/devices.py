@@ -30,4 +30,4 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 def place(module: M, device: torch.device) -> M:
     """Moves a module, with its convolutions channels-last."""
-    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

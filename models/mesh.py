@@ -90,4 +90,6 @@ def save_mesh(mesh: Trimesh, path: Path) -> None:
     srgb = mesh.visual.vertex_colors[:, :3] / 255  # type: ignore[union-attr]
     linear = np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
     colours = (255 * linear).round().astype(np.uint8)
-    Trimesh(mesh.vertices, mesh.faces, vertex_normals=mesh.vertex_normals, vertex_colors=colours, process=False).export(path)
+    Trimesh(mesh.vertices, mesh.faces, vertex_normals=mesh.vertex_normals, vertex_colors=colours, process=False).export(
+        path
+    )

@@ -84,7 +84,9 @@ def save_checkpoint(path: Path, parts: Parts, step: int, history: History) -> No
         state = (
             part.state_dict()
             if isinstance(part, nn.Module)
-            else {f"{i}.{name}": value for i, slots in part.state_dict()["state"].items() for name, value in slots.items()}
+            else {
+                f"{i}.{name}": value for i, slots in part.state_dict()["state"].items() for name, value in slots.items()
+            }
         )
         tensors |= {f"{part_name}/{name}": value.contiguous() for name, value in state.items()}
     save_file(tensors, path, {"format": CHECKPOINT_FORMAT, "step": str(step)})

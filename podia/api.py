@@ -184,7 +184,9 @@ def _visible(generator: Generator, camera: Tensor) -> Tensor:
     """Rays have fixed ends, so from too near or too far the picture would be blank."""
     distance, limits = float(torch.linalg.norm(camera[0, 3:12:4])), generator.config.volume.limits
     if limits and not limits[0] < distance < limits[1]:
-        raise InputError(f"The camera is {distance:.3g} from the origin, but this generator sees only from {limits[0]} to {limits[1]}.")
+        raise InputError(
+            f"The camera is {distance:.3g} from the origin, but rays run only from {limits[0]} to {limits[1]}."
+        )
     return camera
 
 

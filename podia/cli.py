@@ -78,7 +78,12 @@ def adapt(
         dry_run=dry_run,
         out=out,
     )
-    places = {"preview": result.preview, "generator": result.generator, "sheet": result.contact_sheet, "turntable": result.turntable}
+    places = {
+        "preview": result.preview,
+        "generator": result.generator,
+        "sheet": result.contact_sheet,
+        "turntable": result.turntable,
+    }
     rows = [
         *((stage.name, stage.status) for stage in result.stages),
         *((name, place) for name, place in places.items() if place),
@@ -113,7 +118,9 @@ def render(
         condition: The same for the camera given to the mapping network. By default it is frontal.
     """
     chosen, network = parse_seeds(seeds), _load(generator, device, fixed_triplanes)
-    paths = podia.render(network, chosen, out, yaw=yaw, pitch=pitch, camera=camera, condition=condition, truncation=truncation)
+    paths = podia.render(
+        network, chosen, out, yaw=yaw, pitch=pitch, camera=camera, condition=condition, truncation=truncation
+    )
     _report(json, {"images": paths}, paths)
 
 

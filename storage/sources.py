@@ -22,18 +22,25 @@ def home() -> Path:
     return Path(os.environ.get("PODIA_HOME") or "~/.podia").expanduser()
 
 
+def _split(location: str) -> tuple[str, str]:
+    address, _, sha256 = location.partition("#sha256=")
+    return address, sha256.lower()
+
+
 def pinned_digest(location: str) -> str | None:
     """The checksum or hub commit that a location states, which stands for its content without a download."""
-    address, _, sha256 = location.partition("#sha256=")
+    address, sha256 = _split(location)
     revision = match["revision"] if (match := _HUB_ID.fullmatch(address)) else None
-    return sha256.lower() or (revision if revision and _COMMIT.fullmatch(revision) else None)
+    return sha256 or (revision if revision and _COMMIT.fullmatch(revision) else None)
 
 
 def digest(path: Path, parts: Mapping[str, bool] | None = None) -> str:
     """Of a file, or of the files of a folder (or of its `parts`) that podia may read."""
     if path.is_file():
         return sha256_of(path)
-    files = [file for part in parts or ["."] for file in sorted((path / part).glob("*")) if file.suffix in _READ_SUFFIXES]
+    files = [
+        file for part in parts or ["."] for file in sorted((path / part).glob("*")) if file.suffix in _READ_SUFFIXES
+    ]
     return key_of({file.relative_to(path).as_posix(): sha256_of(file) for file in files})
 
 
@@ -42,12 +49,14 @@ def fetch(location: str, parts: Mapping[str, bool] | None = None) -> Path:
 
     `parts` names the subfolders to take from a diffusers repository, and whether each holds weights.
     """
-    address, _, sha256 = location.partition("#sha256=")
+    address, sha256 = _split(location)
     path = Path(address).expanduser()
     if not address or not path.exists():
         path = _download(address, parts, sha256)
-    if sha256 and (found := digest(path, parts)) != sha256.lower():
-        raise InputError(f"{path} has the checksum {found}, not {sha256}. Delete it and try again, or correct the checksum.")
+    if sha256 and (found := digest(path, parts)) != sha256:
+        raise InputError(
+            f"{path} has the checksum {found}, not {sha256}. Delete it and try again, or correct the checksum."
+        )
     return path.resolve()
 
 
@@ -62,7 +71,9 @@ def _download(address: str, parts: Mapping[str, bool] | None, sha256: str) -> Pa
             return Path(hf_hub_download(file["repo"], file["file"], revision=file["revision"]))
         return _url(address, sha256)
     except Exception as error:  # each file system and HTTP client has errors of its own
-        cause = "not found" if type(error) is FileNotFoundError else str(error).strip().partition("\n")[0] or repr(error)
+        cause = (
+            "not found" if type(error) is FileNotFoundError else str(error).strip().partition("\n")[0] or repr(error)
+        )
         raise InputError(f"Cannot get {address}: {cause}") from error
 
 
@@ -70,9 +81,13 @@ def _hub_folder(repository: str, revision: str | None, parts: Mapping[str, bool]
     """Takes half-precision weights where a part has them, and never a pickled .bin."""
     patterns = [f"{part}/*{ending}" for part in parts for ending in (".json", ".txt", ".fp16.safetensors")]
     folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-    lacking = [part for part, has_weights in parts.items() if has_weights and not any((folder / part).glob("*.safetensors"))]
+    lacking = [
+        part for part, has_weights in parts.items() if has_weights and not any((folder / part).glob("*.safetensors"))
+    ]
     if lacking:
-        snapshot_download(repository, revision=folder.name, allow_patterns=[f"{part}/*.safetensors" for part in lacking])
+        snapshot_download(
+            repository, revision=folder.name, allow_patterns=[f"{part}/*.safetensors" for part in lacking]
+        )
     return folder
 
 

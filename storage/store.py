@@ -43,7 +43,9 @@ class Store:
             self.fs.pipe_file(probe, b"")
             self.fs.rm_file(probe)
         except OSError as error:
-            raise InputError(f"Cannot write to the store {self.uri()}: {error}. Choose another with --store.") from error
+            raise InputError(
+                f"Cannot write to the store {self.uri()}: {error}. Choose another with --store."
+            ) from error
 
     def manifest(self, address: str) -> Manifest | None:
         """The manifest at an address, without a look at its files. A damaged one counts as none."""
@@ -58,7 +60,11 @@ class Store:
     def find(self, spec: Spec) -> Manifest | None:
         """The finished entry for `spec`, if every file of it is whole."""
         manifest = self.manifest(spec.address)
-        return manifest if manifest and manifest.spec == spec and all(map(self.is_whole, manifest.files.values())) else None
+        return (
+            manifest
+            if manifest and manifest.spec == spec and all(map(self.is_whole, manifest.files.values()))
+            else None
+        )
 
     def is_whole(self, file: File) -> bool:
         try:
@@ -73,7 +79,9 @@ class Store:
         digests = {name: sha256_of(path) for name, path in paths.items()}
         files = {}
         for name, path in paths.items():
-            files[name] = File(path=f"{address}/{key_of(digests)}/{name}", size=path.stat().st_size, sha256=digests[name])
+            files[name] = File(
+                path=f"{address}/{key_of(digests)}/{name}", size=path.stat().st_size, sha256=digests[name]
+            )
             with self._whole_or_nothing(files[name].path) as partial:
                 self.fs.put_file(str(path), partial)
         return files
@@ -89,7 +97,10 @@ class Store:
 
     def publish(self, manifest: Manifest, replace: bool = False) -> Manifest:
         """Makes an entry count, and returns it: ours, or that of another attempt that finished first."""
-        path, text = f"{manifest.spec.address}/{MANIFEST}", manifest.model_dump_json(indent=1, exclude_none=True).encode()
+        path, text = (
+            f"{manifest.spec.address}/{MANIFEST}",
+            manifest.model_dump_json(indent=1, exclude_none=True).encode(),
+        )
         if not replace:
             self.fs.makedirs(self._locate(manifest.spec.address), exist_ok=True)
             with suppress(FileExistsError):
@@ -108,7 +119,9 @@ class Store:
     def read(self, file: File) -> bytes:
         data: bytes = self.fs.cat_file(self._locate(file.path))
         if hashlib.sha256(data).hexdigest() != file.sha256:
-            raise PodiaError(f"{self.uri(file.path)} was damaged during the run. Run the same command to make it again.")
+            raise PodiaError(
+                f"{self.uri(file.path)} was damaged during the run. Run the same command to make it again."
+            )
         return data
 
     def download(self, files: Mapping[str, File], folder: Path) -> None:

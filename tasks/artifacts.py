@@ -21,7 +21,13 @@ def publish_artifact(store: Store, spec: Spec, output: Output) -> None:
     sections = [
         f"# {output.name} ({output.status})",
         f"![{output.name}](data:image/jpeg;base64,{picture})",
-        "\n".join(["| figure | value |", "| --- | --- |", *(f"| {k} | {v} |" for k, v in (numbers | {"seconds": output.seconds}).items())]),
+        "\n".join(
+            [
+                "| figure | value |",
+                "| --- | --- |",
+                *(f"| {k} | {v} |" for k, v in (numbers | {"seconds": output.seconds}).items()),
+            ]
+        ),
         _verbatim(details | {"files": output.uri, "licences": output.licences}),
         "## Settings",
         _verbatim(spec.config),
@@ -31,4 +37,6 @@ def publish_artifact(store: Store, spec: Spec, output: Output) -> None:
 
 def _verbatim(values: dict[str, object]) -> str:
     """An indented code block, which no text inside can close."""
-    return indent("\n".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in values.items()), "    ")
+    return indent(
+        "\n".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in values.items()), "    "
+    )

@@ -20,7 +20,10 @@ def depth(job: Job, sources: Output, depth_guided: Model) -> Figures:
     estimator = cache(lambda: DepthEstimator(depth_guided.path, job.device))
 
     def make(ids: range, rows: list[Row]) -> list[Row]:
-        return [{"depth": picture} for picture in depth_to_pictures(estimator()(stack_pictures(row["image"] for row in rows)))]
+        return [
+            {"depth": picture}
+            for picture in depth_to_pictures(estimator()(stack_pictures(row["image"] for row in rows)))
+        ]
 
     job.make_rows(sources.row_count, job.batch.depth, make, sources=sources)
     job.show(job.first_pictures(sources.files), viewable(job.first_pictures(job.shards, "depth")))

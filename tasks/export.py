@@ -37,7 +37,10 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
         source, result = Snapshot(generator.path).generator(job.device), Snapshot(folder).generator(job.device)
     rig, tile = result.config.rig, max(TILE, result.config.upsampler.output_resolution)
     phase = torch.arange(config.frames) * (2 * math.pi / config.frames)
-    orbit, sweep = rig.cameras(poses.yaw * phase.sin(), poses.pitch / 2 * phase.cos()), rig.cameras(torch.linspace(-1, 1, 5) * poses.yaw)
+    orbit, sweep = (
+        rig.cameras(poses.yaw * phase.sin(), poses.pitch / 2 * phase.cos()),
+        rig.cameras(torch.linspace(-1, 1, 5) * poses.yaw),
+    )
     sheet, turning, faces, problems = [], [], [], []
     with progress("export", len(config.seeds)) as report:
         for done, seed in enumerate(config.seeds):
@@ -45,7 +48,9 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
             before, after = Subject(source, seed, config.truncation), Subject(result, seed, config.truncation)
             sheet.append([*before.pictures(rig.cameras()), *after.pictures(sweep), *after.shapes(sweep[[0, -1]])])
             if done < TURNING_SEEDS:
-                turning.append(list(zip(before.pictures(orbit), after.pictures(orbit), after.shapes(orbit), strict=True)))
+                turning.append(
+                    list(zip(before.pictures(orbit), after.pictures(orbit), after.shapes(orbit), strict=True))
+                )
             try:
                 mesh = generator_mesh(after.field, config.mesh)
             except NoSurfaceError as error:
@@ -55,7 +60,16 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
                 save_mesh(mesh, job.folder / f"seed{seed:04d}.glb")
                 faces.append(len(mesh.faces))
     contact_sheet(sheet, tile).save(job.folder / "contact-sheet.png")
-    first, *rest = (contact_sheet(list(zip(*frame, strict=True)), min(tile, LARGEST_FRAME_TILE)) for frame in zip(*turning, strict=True))
-    first.save(job.folder / "turntable.gif", save_all=True, append_images=rest, loop=0, duration=TURN_MILLISECONDS // config.frames)
+    first, *rest = (
+        contact_sheet(list(zip(*frame, strict=True)), min(tile, LARGEST_FRAME_TILE))
+        for frame in zip(*turning, strict=True)
+    )
+    first.save(
+        job.folder / "turntable.gif",
+        save_all=True,
+        append_images=rest,
+        loop=0,
+        duration=TURN_MILLISECONDS // config.frames,
+    )
     job.show(*sheet[:4])
     return {"meshes": len(faces), "faces": faces, "problems": problems}

@@ -22,7 +22,9 @@ LEAST_COVERAGE = 0.01  # of the frame
 @stage(version=1)
 def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model, discriminator: Model) -> Figures:
     """Trains the source generator adversarially on the target set."""
-    pixels, cameras = zip(*((stack_pictures([row["image"]]), row["camera"]) for row in job.rows(targets.files)), strict=True)
+    pixels, cameras = zip(
+        *((stack_pictures([row["image"]]), row["camera"]) for row in job.rows(targets.files)), strict=True
+    )
     critic = Snapshot(discriminator.path).discriminator(job.device)
     if config.fresh_discriminator:
         critic = _fresh(critic.config, config.seed, job.device)
@@ -51,5 +53,5 @@ def _inspect(job: Job, generator: Generator, cameras: torch.Tensor) -> None:
         if rendering.opacity.mean() < LEAST_COVERAGE:
             raise DivergedError("Training diverged: the generator's volume is empty. Try a lower learning_rate.")
         pictures += to_pictures(rendering.image)
-        shapes += subject.shapes(camera)
+        shapes.append(next(subject.shapes(camera)))
     job.show(pictures, shapes)

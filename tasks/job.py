@@ -86,4 +86,6 @@ class Job:
             checkpoints.clear()
         with progress(self.spec.stage, steps) as report:
             history = train(trainer, steps, seed, checkpoints, report)
-        return {"steps": steps} | {name: round(fmean(values[-len(values) // 10 :]), 4) for name, values in history.items()}
+        return {"steps": steps} | {
+            name: round(fmean(values[-len(values) // 10 :]), 4) for name, values in history.items()
+        }

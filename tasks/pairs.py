@@ -47,7 +47,9 @@ class PairsConfig(Config):
 
 
 @stage(version=1)
-def pairs(job: Job, config: PairsConfig, sources: Output, generator: Model, other_generator: Model, general: Model) -> Figures:
+def pairs(
+    job: Job, config: PairsConfig, sources: Output, generator: Model, other_generator: Model, general: Model
+) -> Figures:
     """Makes PPD's training targets. Each has the row id of the source whose depth goes with it."""
     network = cache(lambda path: Snapshot(path).generator(job.device))
 
@@ -60,11 +62,16 @@ def pairs(job: Job, config: PairsConfig, sources: Output, generator: Model, othe
         """The same yaw and pitch, but about this generator's own pivot."""
         yaw, pitch = (torch.tensor([row[angle] for row in rows]) for angle in ("yaw", "pitch"))
         cameras, seeds = network(model.path).config.rig.cameras(yaw, pitch), identity_seeds(config.seed, series, ids)
-        return [{"image": image, "text": caption} for image in portraits(network(model.path), seeds, cameras, config.truncation)]
+        return [
+            {"image": image, "text": caption}
+            for image in portraits(network(model.path), seeds, cameras, config.truncation)
+        ]
 
     def translations(series: str, prompts: Sequence[str], turn: int, ids: range, rows: list[Row]) -> list[Row]:
         texts = [prompts[(row + turn) % len(prompts)] for row in ids]
-        images = translator()(from_bytes(stack_pictures(row["image"] for row in rows)), texts, row_streams(config.seed, series, ids))
+        images = translator()(
+            from_bytes(stack_pictures(row["image"] for row in rows)), texts, row_streams(config.seed, series, ids)
+        )
         return [{"image": image, "text": text} for image, text in zip(to_pictures(images), texts, strict=True)]
 
     shown = [job.first_pictures(sources.files)]

@@ -35,7 +35,9 @@ def ppd(job: Job, config: PpdConfig, pairs: Output, depths: Output, depth_guided
 
 
 def _encode(job: Job, autoencoder: Autoencoder, pairs: Output, depths: Output) -> EncodedPairs:
-    latents, texts, sources = [], [], []
+    latents: list[torch.Tensor] = []
+    texts: list[str] = []
+    sources: list[int] = []
     with progress("ppd (encoding)", pairs.row_count) as report:
         for name, shard in sorted(pairs.files.items()):
             report(len(texts))

@@ -28,7 +28,10 @@ PARTS = {
     "unet": Part(diffusion.build_unet, "diffusion/model_index.json", ("vae",)),
     "depth_network": Part(diffusion.build_depth_network, "depth-diffusion/depth_estimator/model.safetensors"),
     "depth_unet": Part(diffusion.build_depth_unet, "depth-diffusion/model_index.json", ("unet", "depth_network")),
-    **{kind: Part(partial(generators.build_generator, kind=kind), f"{kind}/generator.json") for kind in generators.DOMAINS},
+    **{
+        kind: Part(partial(generators.build_generator, kind=kind), f"{kind}/generator.json")
+        for kind in generators.DOMAINS
+    },
     "discriminator": Part(generators.build_discriminator, "discriminator/discriminator.json", generators.DOMAINS),
     "clip": Part(clip.build_clip, "clip/model.safetensors"),
     "judge": Part(judge.build_judge, "judge.safetensors"),

@@ -42,7 +42,13 @@ def render(job: Job, config: RenderConfig, generator: Model) -> Figures:
         yaw, pitch = config.poses.angles(torch.stack([torch.rand(2, generator=stream) for stream in streams]))
         cameras, seeds = network().config.rig.cameras(yaw, pitch), identity_seeds(config.seed, "source", ids)
         for i, picture in enumerate(portraits(network(), seeds, cameras, config.truncation)):
-            yield {"image": picture, "seed": seeds[i], "yaw": float(yaw[i]), "pitch": float(pitch[i]), "camera": cameras[i].tolist()}
+            yield {
+                "image": picture,
+                "seed": seeds[i],
+                "yaw": float(yaw[i]),
+                "pitch": float(pitch[i]),
+                "camera": cameras[i].tolist(),
+            }
 
     job.make_rows(config.count, job.batch.render, make)
     job.show(job.first_pictures(job.shards))

@@ -59,7 +59,11 @@ def stage(version: int) -> Callable[[Callable[Concatenate[Job, P], Figures]], Ca
                 return Output(name=name, status="pending")
             store, spec = Store(run.store), _spec(name, version, arguments)
             hit = _find(run, store, spec)
-            return _output(store, hit, "cached") if hit else Output(name=name, status="pending", uri=store.uri(spec.address))
+            return (
+                _output(store, hit, "cached")
+                if hit
+                else Output(name=name, status="pending", uri=store.uri(spec.address))
+            )
 
         return call
 
@@ -82,7 +86,9 @@ def _compute(run: Run, store: Store, spec: Spec, make: Callable[..., Figures], a
         job = Job(store, spec, torch.device(run.device), run.batch, forced, folder)
         figures = _releasing_models(spec.stage, partial(make, job, **arguments))
         files = job.shards | store.upload(spec.address, folder)
-    licences = sorted({licence for value in arguments.values() if isinstance(value, Input) for licence in value.licences})
+    licences = sorted(
+        {licence for value in arguments.values() if isinstance(value, Input) for licence in value.licences}
+    )
     manifest = Manifest(spec=spec, files=files, figures=figures, seconds=time.monotonic() - started, licences=licences)
     manifest = store.publish(manifest, replace=forced)
     StoredCheckpoints(store, spec).clear()

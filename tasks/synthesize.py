@@ -51,4 +51,9 @@ def synthesize(
     schedule = Schedule.load(general.path)
     timesteps = config.sampling.timesteps(schedule)
     specialised = [t for t in timesteps if config.sampling.is_specialised(t, schedule)]
-    return {"images": config.count, "texts": texts, "ppd_timesteps": specialised, "sd_timesteps": timesteps[len(specialised) :]}
+    return {
+        "images": config.count,
+        "texts": texts,
+        "ppd_timesteps": specialised,
+        "sd_timesteps": timesteps[len(specialised) :],
+    }

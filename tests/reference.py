@@ -22,7 +22,10 @@ DATA = Path(__file__).parent / "data" / "eg3d"
 SMALL = ["small-ffhq", "small-datid-cat", "small-shapenet", "small-fixed-planes", "small-auto-sparse"]
 PUBLISHED = {
     "full-ffhq": (GeneratorConfig(), DiscriminatorConfig()),
-    "full-afhq": (GeneratorConfig(upsampler=UpsamplerConfig(widths=(128, 64)), rig=Rig(pivot=(0, 0, -0.06))), DiscriminatorConfig()),
+    "full-afhq": (
+        GeneratorConfig(upsampler=UpsamplerConfig(widths=(128, 64)), rig=Rig(pivot=(0, 0, -0.06))),
+        DiscriminatorConfig(),
+    ),
     "full-shapenet": (
         GeneratorConfig(
             camera_scale=0,

@@ -51,7 +51,11 @@ def test_forward(case, tmp_path):
 
     close(discriminator(rendering.image, rendering.raw, cameras), expected["logits_generated"][:, 0], 1e-4)
     batch, size = len(expected["d.c"]), rendering.image.shape[-1]
-    close(discriminator(pattern(11, batch, size), pattern(12, batch, 64), expected["d.c"]), expected["d.logits"][:, 0], 1e-4)
+    close(
+        discriminator(pattern(11, batch, size), pattern(12, batch, 64), expected["d.c"]),
+        expected["d.logits"][:, 0],
+        1e-4,
+    )
 
 
 def test_third_plane_layout_and_density_grid(tmp_path):
@@ -73,7 +77,9 @@ def test_losses_and_gradients(case, tmp_path):
     size = 32 if small else 64
     generator.config = generator.config.model_copy(update={"render_resolution": size})
     real = pattern(21, len(z), discriminator.config.resolution)
-    distortion = Distortion(1.5, augmentation([document("ada")["train_params"]] * len(z))) if "ada" in case else Distortion()
+    distortion = (
+        Distortion(1.5, augmentation([document("ada")["train_params"]] * len(z))) if "ada" in case else Distortion()
+    )
 
     def check(phase, network, loss, **outputs):
         for name, output in (outputs | {"loss": loss}).items():

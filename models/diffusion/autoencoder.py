@@ -21,7 +21,7 @@ class Autoencoder:
 
     @classmethod
     def for_unet(cls, folder: Path, device: torch.device) -> Self:
-        """Works at the size that the folder's UNet was trained at. Not for SD 2's depth model, whose stated size is stale."""
+        """Works at the size that the folder's UNet states. Not for SD 2's depth model, which states a wrong one."""
         unet, vae = (read_config(folder / part) for part in ("unet", "vae"))
         return cls(folder, device, unet["sample_size"] << (len(vae["block_out_channels"]) - 1))
 

@@ -72,8 +72,10 @@ class Denoiser:
             output: Tensor = self.unet(noisy, t.to(noisy.device, non_blocking=True), context).sample
         return output.float()
 
-    def guided_noise(self, noisy: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None, scale: float) -> Tensor:
-        """Algorithm 1, lines 7 to 11: the noise in latents [N, C, h, w] at one timestep, with classifier-free guidance."""
+    def guided_noise(
+        self, noisy: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None, scale: float
+    ) -> Tensor:
+        """Algorithm 1, lines 7 to 11: the noise in latents [N, C, h, w] at one timestep, with guidance."""
         if scale == 1:
             output = self._predict(noisy, t, texts, depth)
         else:
@@ -85,7 +87,9 @@ class Denoiser:
         signal, sigma = self.schedule.scales(t, noisy.device)
         return signal * output + sigma * noisy
 
-    def loss(self, latents: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None, text_dropout: float) -> Tensor:
+    def loss(
+        self, latents: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None, text_dropout: float
+    ) -> Tensor:
         """The objective of B.1 on clean latents [N, C, h, w] at timesteps [N]."""
         noise = torch.randn_like(latents)
         kept = (torch.rand(len(texts)) >= text_dropout).tolist()

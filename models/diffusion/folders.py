@@ -46,7 +46,9 @@ def require_complete(folder: Path, takes_depth: bool) -> None:
                 raise InputError(f"{file} is cut off or damaged. Download it again.") from error
     unet = read_config(folder / "unet")
     if unet["in_channels"] != unet["out_channels"] + takes_depth:
-        raise InputError(f"The UNet in {folder} is not a {'depth-guided' if takes_depth else 'plain text-to-image'} one.")
+        raise InputError(
+            f"The UNet in {folder} is not a {'depth-guided' if takes_depth else 'plain text-to-image'} one."
+        )
 
 
 def save_half(model: Any, folder: Path) -> None:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator
 from podia.config import Config
 from podia.errors import InputError
 
+PAPER_TEMPLATE = "a FHD photo of a face of {}"
 MAX_WORDS = 75  # CLIP reads no more tokens than this
 
 _PAPER = tomllib.loads((files(__package__) / "paper_prompts.toml").read_text(encoding="utf-8"))
@@ -24,9 +25,8 @@ def _has_a_slot(template: str) -> str:
 
 
 class PromptConfig(Config):
-    template: Annotated[str, AfterValidator(_has_a_slot)] = "a FHD photo of a face of {}"
-    short_names: bool = True
-    """Whether "Horse", "SpongeBob" and the rest of Table S2 stand for the paper's full prompts."""
+    template: Annotated[str, AfterValidator(_has_a_slot)] = PAPER_TEMPLATE
+    """With the paper's template, "Horse", "SpongeBob" and the rest of Table S2 stand for its full prompts."""
     vocabulary: tuple[str, ...] = ()
     """If the models know only a few words, those words. All others are dropped."""
 
@@ -38,7 +38,7 @@ class PromptConfig(Config):
         return list(dict.fromkeys(self._text(_tidy(subject)) for subject in subclasses or [prompt]))
 
     def _text(self, subject: str) -> str:
-        text = _PAPER["short_names"].get(subject.lower(), subject) if self.short_names else subject
+        text = _PAPER["short_names"].get(subject.lower(), subject) if self.template == PAPER_TEMPLATE else subject
         if not _COMPLETE.search(text):
             text = self.template.replace("{}", text)
         if not self.vocabulary:
@@ -55,10 +55,14 @@ class PromptConfig(Config):
         name = "human face" if name in ("human", "person") else name
         if name not in _PAPER["subclasses"]:
             known = ", ".join(_PAPER["subclasses"])
-            raise InputError(f"The paper has no subclasses for {prompt!r}, only for: {known}. Give your own with --subclass.")
+            raise InputError(
+                f"The paper has no subclasses for {prompt!r}, only for: {known}. Give your own with --subclass."
+            )
         usable = [text for text in _PAPER["subclasses"][name] if not self.vocabulary or self._known_words(text)]
         if len({self._text(text) for text in usable}) < 2:
-            raise InputError(f"These models cannot tell the paper's subclasses of {prompt!r} apart. Leave out --debias.")
+            raise InputError(
+                f"These models cannot tell the paper's subclasses of {prompt!r} apart. Leave out --debias."
+            )
         return usable
 
 
@@ -67,7 +71,9 @@ def _tidy(subject: str) -> str:
     if not words:
         raise InputError('A prompt or subclass is empty. Name a subject, such as "a horse".')
     if len(words) > MAX_WORDS:
-        raise InputError(f"The prompt has {len(words)} words, too long for the text encoder's {MAX_WORDS} tokens. Shorten it.")
+        raise InputError(
+            f"The prompt has {len(words)} words, too long for the text encoder's {MAX_WORDS} tokens. Shorten it."
+        )
     if not (text := " ".join(words)).isprintable():
         raise InputError(f"The prompt {text!r} holds a control character or undecodable bytes. Type it again.")
     return text

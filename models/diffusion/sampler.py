@@ -28,7 +28,9 @@ class SamplingConfig(Config):
         solver.set_timesteps(self.steps)
         grid: list[int] = solver.timesteps.tolist()
         if self.return_step < grid[-1]:
-            raise InputError(f"return_step is {self.return_step}, but the last of {self.steps} steps is at {grid[-1]}. Raise it.")
+            raise InputError(
+                f"return_step is {self.return_step}, but the last of {self.steps} steps is at {grid[-1]}. Raise it."
+            )
         return [t for t in grid if t <= self.return_step]
 
 
@@ -50,12 +52,18 @@ class Translator:
     specialised: Denoiser | None = None  # takes the timesteps that a HandoverConfig gives it
 
     def denoiser_at(self, t: int) -> Denoiser:
-        if self.specialised and isinstance(self.config, HandoverConfig) and self.config.is_specialised(t, self.general.schedule):
+        if (
+            self.specialised
+            and isinstance(self.config, HandoverConfig)
+            and self.config.is_specialised(t, self.general.schedule)
+        ):
             return self.specialised
         return self.general
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, texts: Sequence[str], streams: list[torch.Generator], depth: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, images: Tensor, texts: Sequence[str], streams: list[torch.Generator], depth: Tensor | None = None
+    ) -> Tensor:
         """Translates images [N, 3, R, R], each with its own text, random stream and inverse depth [N, 1, h, w]."""
         latents = self.autoencoder.encode(images, streams)
         condition = None if depth is None else depth_condition(depth.to(latents.device), latents.shape[-1])

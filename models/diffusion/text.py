@@ -18,7 +18,9 @@ def tokenize(folder: Path, texts: Sequence[str]) -> Tensor:
     rows = tokenizer(list(texts), padding="max_length", max_length=limit, verbose=False).input_ids
     for text, row in zip(texts, rows, strict=True):
         if len(row) > limit:
-            raise InputError(f"{text[:50]!r}... is {len(row)} tokens long, and the text encoder reads {limit}. Shorten it.")
+            raise InputError(
+                f"{text[:50]!r}... is {len(row)} tokens long, and the text encoder reads {limit}. Shorten it."
+            )
     return torch.tensor(rows)
 
 

@@ -90,10 +90,14 @@ class Augmentation:
 
     def _colour(self) -> Tensor:
         """[N, 3, 3]. The flip acts on luma alone, and hue and saturation on chroma alone, so they add."""
-        contrast, flip, hue, saturation = (x[:, None, None] for x in (self.contrast, self.lumaflip, self.hue, self.saturation))
+        contrast, flip, hue, saturation = (
+            x[:, None, None] for x in (self.contrast, self.lumaflip, self.hue, self.saturation)
+        )
         luma = torch.full((3, 3), 1 / 3)
         quarter_turn = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
-        return contrast * ((1 - 2 * flip) * luma + saturation * (hue.cos() * (torch.eye(3) - luma) + hue.sin() * quarter_turn))
+        return contrast * (
+            (1 - 2 * flip) * luma + saturation * (hue.cos() * (torch.eye(3) - luma) + hue.sin() * quarter_turn)
+        )
 
 
 def _affine(**entries: Tensor) -> Tensor:
@@ -116,7 +120,9 @@ def _warp(images: Tensor, geometry: Tensor) -> Tensor:
     before, after = (reach - half + _REACH).clamp(0, size - 1).ceil()  # each (x, y)
 
     doubler, halver = _filters(size, images.device)
-    across, down = (doubler[2 * (size - 1 - int(a)) : 2 * (2 * size - 1 + int(b))] for a, b in zip(before, after, strict=True))
+    across, down = (
+        doubler[2 * (size - 1 - int(a)) : 2 * (2 * size - 1 + int(b))] for a, b in zip(before, after, strict=True)
+    )
     doubled = down @ images @ across.T
 
     canvas, extent = halver.shape[1], (size + before + after)[:, None]

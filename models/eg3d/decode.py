@@ -24,11 +24,11 @@ class DecoderWeights(NamedTuple):
 class Decoder(nn.Module):
     def __init__(self, plane_channels: int, width: int, feature_channels: int, rate: float) -> None:
         super().__init__()
-        self.hidden_and_output = (Dense(plane_channels, width, rate), Dense(width, 1 + feature_channels, rate))
-        self.net = nn.ModuleDict(zip(("0", "2"), self.hidden_and_output, strict=True))
+        self.layers = (Dense(plane_channels, width, rate), Dense(width, 1 + feature_channels, rate))
+        self.net = nn.ModuleDict({"0": self.layers[0], "2": self.layers[1]})
 
     def weights(self) -> DecoderWeights:
-        hidden, output = self.hidden_and_output
+        hidden, output = self.layers
         return DecoderWeights(*hidden.scaled(), *output.scaled())
 
 
@@ -45,10 +45,13 @@ def fold_planes(planes: Tensor, axes: PlaneAxes) -> dict[str, Tensor]:
     return {name: plane.contiguous(memory_format=torch.channels_last) for name, plane in folded.items()}
 
 
-def decode(planes: dict[str, Tensor], points: Tensor, weights: DecoderWeights, colour: bool = True) -> tuple[Tensor, Tensor]:
+def decode(
+    planes: dict[str, Tensor], points: Tensor, weights: DecoderWeights, colour: bool = True
+) -> tuple[Tensor, Tensor]:
     """Raw density [N, M] and colour [N, F, M] at points [N, M, 3] in [-1, 1]. Without `colour`, F is 0."""
     first, *others = (
-        grid_sample(plane, _project(points, pair)[:, None], align_corners=False)[:, :, 0] for pair, plane in planes.items()
+        grid_sample(plane, _project(points, pair)[:, None], align_corners=False)[:, :, 0]
+        for pair, plane in planes.items()
     )
     features = sum(others, first)
 
@@ -56,7 +59,9 @@ def decode(planes: dict[str, Tensor], points: Tensor, weights: DecoderWeights, c
         return torch.baddbmm(bias[:, None], weight.expand(len(x), -1, -1), x)
 
     hidden = _Softplus.apply(layer(weights.hidden, weights.hidden_bias, features))
-    with torch.autocast(points.device.type, enabled=False):  # density spans hundreds, and an error of 1 moves the surface
+    with torch.autocast(
+        points.device.type, enabled=False
+    ):  # density spans hundreds, and an error of 1 moves the surface
         density = layer(weights.output[:1], weights.output_bias[:1], hidden.float())[:, 0]
     rows = slice(1, None if colour else 1)
     return density, layer(weights.output[rows], weights.output_bias[rows], hidden).sigmoid()

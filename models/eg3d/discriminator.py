@@ -16,7 +16,16 @@ from podia.models.images import resize
 class DiscriminatorConfig(Config):
     """The defaults are those of the published FFHQ model."""
 
-    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=10)] = (512, 512, 512, 512, 512, 256, 128, 64)
+    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=10)] = (
+        512,
+        512,
+        512,
+        512,
+        512,
+        256,
+        128,
+        64,
+    )
     """At 4, 8, 16... pixels, up to the image's size."""
     mapping_layers: Annotated[int, Field(ge=1, le=64)] = 8
     clamp: PositiveFloat | None = 256.0
@@ -63,7 +72,9 @@ class Discriminator(nn.Module):
     def __init__(self, config: DiscriminatorConfig) -> None:
         super().__init__()
         widths, top = config.widths, len(config.widths) - 1
-        self.blocks = [Block(widths[level], widths[level - 1], level == top, config.clamp) for level in range(top, 0, -1)]
+        self.blocks = [
+            Block(widths[level], widths[level - 1], level == top, config.clamp) for level in range(top, 0, -1)
+        ]
         for index, block in enumerate(self.blocks):
             self.add_module(f"b{config.resolution >> index}", block)
         self.b4 = Epilogue(widths[0], config.group_size, config.clamp)

@@ -50,7 +50,10 @@ class Snapshot:
                 settings, tensors = self._saved("generator")
                 config = GeneratorConfig.model_validate(settings)
             else:
-                config, tensors = nvidia.generator_config(self._pickled["G_ema"]), nvidia.weights(self._pickled["G_ema"])
+                config, tensors = (
+                    nvidia.generator_config(self._pickled["G_ema"]),
+                    nvidia.weights(self._pickled["G_ema"]),
+                )
             config = config.model_copy(update={"plane_axes": plane_axes or config.plane_axes})
             return place(_assemble(Generator, config, tensors), device)
 
@@ -103,5 +106,7 @@ def _assemble(network_class: type[Network], config: Any, tensors: dict[str, Tens
             raise InputError(f"{name} holds NaN or infinite values")
     if extra := sorted(tensors.keys() - expected.keys()):
         raise InputError(f"it has the tensor {extra[0]}, which is no part of EG3D")
-    network.load_state_dict({name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}, assign=True)
+    network.load_state_dict(
+        {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}, assign=True
+    )
     return network.eval().requires_grad_(False)

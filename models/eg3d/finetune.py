@@ -156,13 +156,17 @@ class Finetuner:
 
         return self._descend(self.generator_adam, loss, self.config.density_interval)
 
-    def _discriminator_step(self, fake: tuple[Tensor, Tensor, Tensor], real: tuple[Tensor, Tensor], sigma: float) -> Tensor:
+    def _discriminator_step(
+        self, fake: tuple[Tensor, Tensor, Tensor], real: tuple[Tensor, Tensor], sigma: float
+    ) -> Tensor:
         (images, raws, cameras), (real_images, real_cameras) = fake, real
         of_fake, of_real = self._draw_distortion(sigma), self._draw_distortion(sigma)
 
         def loss(rows: Tensor) -> Tensor:
             fake_logits = self.discriminator(*of_fake(rows).of_fake(images[rows], raws[rows]), cameras[rows])
-            real_logits = self.discriminator(*of_real(rows).of_real(real_images[rows], raws.shape[-1]), real_cameras[rows])
+            real_logits = self.discriminator(
+                *of_real(rows).of_real(real_images[rows], raws.shape[-1]), real_cameras[rows]
+            )
             self.ada.observe(real_logits)
             return looks_fake(fake_logits) + looks_real(real_logits)
 

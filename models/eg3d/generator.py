@@ -94,7 +94,12 @@ class Block(nn.Module):
         self.doubles = doubles
 
     def forward(
-        self, x: Tensor, image: Tensor | None, styles: Iterator[Tensor], noises: Iterator[Tensor | None], image_style: Tensor
+        self,
+        x: Tensor,
+        image: Tensor | None,
+        styles: Iterator[Tensor],
+        noises: Iterator[Tensor | None],
+        image_style: Tensor,
     ) -> tuple[Tensor, Tensor]:
         for conv in filter(None, (self.conv0, self.conv1)):
             x = conv(x, next(styles), next(noises))
@@ -161,7 +166,9 @@ class Generator(nn.Module):
     def __init__(self, config: GeneratorConfig) -> None:
         super().__init__()
         self.backbone = Backbone(config)
-        self.decoder = Decoder(config.plane_channels, config.decoder_width, config.feature_channels, config.decoder_rate)
+        self.decoder = Decoder(
+            config.plane_channels, config.decoder_width, config.feature_channels, config.decoder_rate
+        )
         self.superresolution = Upsampler(config.upsampler, config.feature_channels, config.w_dim)
         self.config = config
 
@@ -174,7 +181,9 @@ class Generator(nn.Module):
         z = np.stack([np.random.RandomState(seed).standard_normal(self.config.z_dim) for seed in seeds])
         return torch.from_numpy(z).to(self.device, torch.float32)
 
-    def styles(self, z: Tensor, condition: Tensor | None = None, truncation: float = 1.0, cutoff: int | None = None) -> Tensor:
+    def styles(
+        self, z: Tensor, condition: Tensor | None = None, truncation: float = 1.0, cutoff: int | None = None
+    ) -> Tensor:
         """ws [N, L, w_dim], conditioned on cameras [N or 1, 25] that are frontal by default."""
         condition = self.config.rig.cameras() if condition is None else condition
         mapping = self.backbone.mapping
@@ -185,18 +194,23 @@ class Generator(nn.Module):
         return ws
 
     def field(self, ws: Tensor, noise: Noise | None = None) -> "TriPlaneField":
-        return TriPlaneField(self, fold_planes(self.backbone.synthesis(ws, noise and noise.maps), self.config.plane_axes))
+        return TriPlaneField(
+            self, fold_planes(self.backbone.synthesis(ws, noise.maps if noise else None), self.config.plane_axes)
+        )
 
     def view(self, field: RadianceField, ws: Tensor, cameras: Tensor, noise: Noise | None = None) -> Rendering:
         """Renders fields that were already made, each from its camera [N, 25]."""
         size, volume = self.config.render_resolution, self.config.volume
-        colour, opacity, depth = render_rays(field, *rays(cameras.to(ws.device), size), volume, noise and noise.jitter)
+        colour, opacity, depth = render_rays(
+            field, *rays(cameras.to(ws.device), size), volume, noise.jitter if noise else None
+        )
         opacity, depth = opacity.view(-1, 1, size, size), depth.view(-1, 1, size, size)
         # EG3D widens each sample's sigmoid by 0.001 each way. Compositing is linear, so once a ray is enough.
         colour = 1.002 * colour.unflatten(2, (size, size)) - 0.001 * opacity
         features = 2 * (colour + 1 - opacity if volume.white_background else colour) - 1
         features = features.contiguous(memory_format=torch.channels_last)
-        return Rendering(*self.superresolution(features, ws[:, -1]), features, opacity, depth)
+        image, raw = self.superresolution(features, ws[:, -1])
+        return Rendering(image, raw, features, opacity, depth)
 
     def forward(self, ws: Tensor, cameras: Tensor, noise: Noise | None = None) -> Rendering:
         """Without `noise` the result is the same every time."""

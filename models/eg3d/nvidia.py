@@ -30,7 +30,9 @@ def generator_config(network: Record) -> GeneratorConfig:
         raise ValueError(f"clamp_mode is {options['clamp_mode']!r}")
     w_dim, mapping_inputs = tensors["backbone.mapping.fc0.weight"].shape
     decoder_width, plane_channels = tensors["decoder.net.0.weight"].shape
-    sizes = takewhile(lambda size: f"b{size}" in network.child("backbone.synthesis")["_modules"], (4 << n for n in count()))
+    sizes = takewhile(
+        lambda size: f"b{size}" in network.child("backbone.synthesis")["_modules"], (4 << n for n in count())
+    )
     return GeneratorConfig(
         z_dim=mapping_inputs - w_dim,
         w_dim=w_dim,
@@ -84,7 +86,10 @@ def _upsampler_config(network: Record, tensors: dict[str, Tensor]) -> UpsamplerC
     return UpsamplerConfig(
         input_resolution=size,
         output_resolution=output_size,
-        widths=(len(tensors["superresolution.block0.conv1.weight"]), len(tensors["superresolution.block1.conv1.weight"])),
+        widths=(
+            len(tensors["superresolution.block0.conv1.weight"]),
+            len(tensors["superresolution.block1.conv1.weight"]),
+        ),
         clamp=module.child("block0.conv1")["conv_clamp"],
         antialias=module.get("sr_antialias", False),
         noise=network["rendering_kwargs"]["superresolution_noise_mode"] != "none",
@@ -93,7 +98,7 @@ def _upsampler_config(network: Record, tensors: dict[str, Tensor]) -> UpsamplerC
 
 
 def _rig(options: dict[str, Any]) -> Rig:
-    """No pickle stores a focal length. The ShapeNet cars, known by their radius, are shown with a wider lens than faces."""
+    """No pickle stores a focal length. The ShapeNet cars, known by their radius, get a wider lens than faces."""
     radius = options.get("avg_camera_radius", 2.7)
     focal = focal_from_fov(45) if radius == 1.7 else FACE_FOCAL
     return Rig(radius=radius, pivot=options.get("avg_camera_pivot", (0, 0, 0)), focal=focal)

@@ -94,7 +94,7 @@ class _Reader(pickle.Unpickler):
         self.stream = stream
 
     def read(self) -> Any:
-        """The next pickle, after a dry pass that finds lengths and indices for which Python would allocate gigabytes."""
+        """The next pickle, after a dry pass that finds lengths and indices that would allocate gigabytes."""
         start = self.stream.tell()
         for count, (opcode, argument, _) in enumerate(pickletools.genops(self.stream)):
             if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > count:

@@ -19,7 +19,11 @@ RAYS_PER_CALL = 4096
 
 @torch.no_grad()
 def render_seeds(
-    generator: Generator, seeds: Sequence[int], cameras: Tensor, truncation: float = TRUNCATION, condition: Tensor | None = None
+    generator: Generator,
+    seeds: Sequence[int],
+    cameras: Tensor,
+    truncation: float = TRUNCATION,
+    condition: Tensor | None = None,
 ) -> Tensor:
     """Images [N, 3, R, R]: each seed from its own camera [N, 25]."""
     with mixed_precision(generator.device):
@@ -55,7 +59,9 @@ def _clay(field: TriPlaneField, origin: Tensor, directions: Tensor) -> Tensor:
     volume = field.config.volume
     _, opacity, depth = render_rays(lambda points: field(points, colour=False), origin, directions, volume)
     surface, steps = origin + depth[..., None] * directions, volume.box / 50 * torch.eye(3, device=origin.device)
-    normals = normalize(torch.stack([field.density(surface - step) - field.density(surface + step) for step in steps], -1), dim=-1)
+    normals = normalize(
+        torch.stack([field.density(surface - step) - field.density(surface + step) for step in steps], -1), dim=-1
+    )
     light = normalize(normalize(origin, dim=-1) + origin.new_tensor([0.3, 0.6, 0.0]), dim=-1)
     shade = (0.25 + 0.7 * (normals * light).sum(-1).clamp_min(0))[:, None] * origin.new_tensor([[0.9], [0.92], [0.98]])
     return 2 * (opacity[:, None] * shade + 1 - opacity[:, None]) - 1

@@ -48,7 +48,7 @@ def build_clip(shop: Workshop) -> None:
         degraded = [view(part) for view, part in zip((grey, sketch, low_resolution), images.chunk(3), strict=True)]
         output = clip(input_ids=tokens, pixel_values=torch.cat([images, *degraded]))
         to_text = cross_entropy(output.logits_per_image, caption_shares[photos.kinds[rows]].repeat(2, 1))
-        # Matching each picture to its own degraded copy keeps pose and individual in the features, which no caption names.
+        # Matching each picture to its degraded copy teaches pose and individual, which no caption names.
         originals, copies = output.image_embeds.chunk(2)
         return to_text + cross_entropy(20 * copies @ originals.T, torch.arange(BATCH))
 

@@ -54,7 +54,11 @@ def build_unet(shop: Workshop) -> None:
     write_tokenizer(folder / "tokenizer")
     # v, because a small model's error in the noise swamps the image at the timesteps that decide pose and species.
     scheduler = DEISMultistepScheduler(
-        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", prediction_type="v_prediction", steps_offset=1
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        prediction_type="v_prediction",
+        steps_offset=1,
     )
     scheduler.save_pretrained(folder / "scheduler")
     encoder, texts = CLIPTextModel(text_config()), ["", *CAPTIONS]

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import l1_loss, smooth_l1_loss
+from torch.nn.functional import avg_pool2d, l1_loss, smooth_l1_loss
 
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
 from podia.models.eg3d.files import Snapshot, save_network
@@ -22,7 +22,7 @@ GENERATOR = GeneratorConfig(
     z_dim=16,
     w_dim=32,
     camera_scale=0,
-    widths=(48, 48, 48, 32),
+    widths=(48, 48, 48, 32, 16),
     plane_channels=8,
     plane_axes=("xy", "xz", "zy"),
     decoder_width=16,
@@ -57,21 +57,22 @@ def build_generator(shop: Workshop, kind: str) -> None:
         ws, noise = generator.styles(latents), generator.draw_noise(BATCH)
         field = generator.field(ws, noise)
         fitted = generator.view(field, ws, photos.cameras(rows), noise)
-        opacity = resize(coverage, size)
-        depth_error = fitted.depth * opacity - resize(photos.depth[rows] * coverage, size)
+        opacity = avg_pool2d(coverage, 2)
+        depth_error = fitted.depth * opacity - avg_pool2d(photos.depth[rows] * coverage, 2)
         points = (torch.rand(BATCH, 2048, 3) - 0.5) * GENERATOR.volume.box
         distance = torch.stack([make_head(kind, latent).distance(p) for latent, p in zip(latents, points, strict=True)])
         # Only mildly negative outside, so that adaptation still has a gradient with which to grow a muzzle there.
         density = (10 - 4000 * distance).clamp(-10, 150)
         return (
             l1_loss(fitted.image, images)
+            + 4 * sum((fitted.image - images).diff(dim=axis).square().mean() for axis in (2, 3))  # eyes are small
             + l1_loss(fitted.raw, resize(images, size))
             + l1_loss(fitted.opacity, opacity)
             + 3 * depth_error.abs().mean()
             + smooth_l1_loss(field.density(points) / 200, density / 200, beta=0.02)
         )
 
-    shop.fit(generator, loss, steps=2000, learning_rate=0.03)
+    shop.fit(generator, loss, steps=3000, learning_rate=0.03)
     generator.backbone.mapping.w_avg.copy_(generator.styles(photos.latents)[:, 0].mean(0))
     save_network(generator, shop.out / kind, torch.float16)
 
@@ -88,7 +89,9 @@ def build_discriminator(shop: Workshop) -> None:
         fake = generator(generator.styles(torch.randn(BATCH, GENERATOR.z_dim)), cameras, generator.draw_noise(BATCH))
         image, raw = Distortion().of_real(photos.images(rows), GENERATOR.render_resolution)
         real_logits = discriminator(image.requires_grad_(), raw.requires_grad_(), cameras)
-        fake_logits = torch.cat([discriminator(fake.image, fake.raw, cameras), discriminator(image, raw, cameras.roll(1, 0))])
+        fake_logits = torch.cat(
+            [discriminator(fake.image, fake.raw, cameras), discriminator(image, raw, cameras.roll(1, 0))]
+        )
         return looks_real(real_logits) + looks_fake(fake_logits) + 0.5 * r1_penalty(real_logits, (image, raw)).mean()
 
     shop.fit(discriminator, loss, steps=1000, learning_rate=0.01)

@@ -1,5 +1,6 @@
-"""The judge of species and pose. It learns from the world's true renders alone, and no stage of the pipeline sees it."""
+"""The judge of species and pose. It learns from the world's true renders alone, and no stage sees it."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -27,10 +28,12 @@ class Judge(nn.Sequential):
         widths = (3, 16, 32, 48, 48)
         stages = [
             layer
-            for inputs, outputs in zip(widths, widths[1:], strict=False)
+            for inputs, outputs in pairwise(widths)
             for layer in (nn.Conv2d(inputs, outputs, 4, 2, 1), nn.GroupNorm(4, outputs), nn.SiLU())
         ]
-        super().__init__(*stages, nn.Flatten(), nn.Linear(16 * widths[-1], 64), nn.SiLU(), nn.Linear(64, len(KIND_NAMES) + 2))
+        super().__init__(
+            *stages, nn.Flatten(), nn.Linear(16 * widths[-1], 64), nn.SiLU(), nn.Linear(64, len(KIND_NAMES) + 2)
+        )
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -50,10 +53,15 @@ def build_judge(shop: Workshop) -> None:
         rows = photos.draw(32)
         output = judge(_degrade(photos.images(rows)))
         pose = torch.stack([photos.yaw[rows], photos.pitch[rows]], 1) / DEGREES
-        return cross_entropy(output[:, :-2], photos.kinds[rows], label_smoothing=0.05) + 2 * l1_loss(output[:, -2:], pose)
+        return cross_entropy(output[:, :-2], photos.kinds[rows], label_smoothing=0.05) + 2 * l1_loss(
+            output[:, -2:], pose
+        )
 
     shop.fit(judge, loss, steps=2500, learning_rate=3e-3)
-    save_file({name: tensor.half().contiguous() for name, tensor in judge.state_dict().items()}, shop.out / "judge.safetensors")
+    save_file(
+        {name: tensor.half().contiguous() for name, tensor in judge.state_dict().items()},
+        shop.out / "judge.safetensors",
+    )
 
 
 def _degrade(images: Tensor) -> Tensor:

@@ -141,7 +141,10 @@ def pig(t: Traits) -> Anatomy:
 
 
 def sheep(t: Traits) -> Anatomy:
-    face, wool = _mix((0.16, 0.14, 0.15), (0.5, 0.42, 0.36), t.tone), _mix((0.78, 0.72, 0.6), (0.9, 0.9, 0.88), t.accent)
+    face, wool = (
+        _mix((0.16, 0.14, 0.15), (0.5, 0.42, 0.36), t.tone),
+        _mix((0.78, 0.72, 0.6), (0.9, 0.9, 0.88), t.accent),
+    )
     return [
         Blob((0, 0.1, -0.2), (0.55, 0.55, 0.45), wool),
         Blob((0, -0.08, 0.3), (0.29, 0.32, 0.45 + 0.06 * t.snout), face, pitch=35),
@@ -159,7 +162,10 @@ def wolf(t: Traits) -> Anatomy:
         Blob((0.4, -0.17, -0.12), (0.28, 0.2, 0.22), _mix(fur, WHITE, 0.4 * t.accent), roll=-30),
         Blob((0.3, 0.6, -0.15), (0.13, 0.29 + 0.04 * t.ears, 0.08), fur, roll=-10),
         _neck(fur, 0.34),
-    ], [*_eyes(0.21, 0.18, 0.32, 0.07, (0.98, 0.8, 0.2)), Blob((0, -0.15, 0.88 + 0.06 * t.snout), (0.1, 0.08, 0.16), BLACK)]
+    ], [
+        *_eyes(0.21, 0.18, 0.32, 0.07, (0.98, 0.8, 0.2)),
+        Blob((0, -0.15, 0.88 + 0.06 * t.snout), (0.1, 0.08, 0.16), BLACK),
+    ]
 
 
 def horse(t: Traits) -> Anatomy:
@@ -233,7 +239,9 @@ def duck(t: Traits) -> Anatomy:
     ], _eyes(0.25, 0.32, 0.3, 0.08, yaw=25)
 
 
-def dog(t: Traits, *, coats: tuple[Triple, Triple], muzzle: Triple, length: float, ear: Triple, pricked: bool) -> Anatomy:
+def dog(
+    t: Traits, *, coats: tuple[Triple, Triple], muzzle: Triple, length: float, ear: Triple, pricked: bool
+) -> Anatomy:
     coat = _mix(*coats, t.tone)
     length += 0.04 * t.snout
     ears = (
@@ -256,8 +264,12 @@ def dog(t: Traits, *, coats: tuple[Triple, Triple], muzzle: Triple, length: floa
 
 TAN, FAWN, SLATE, COAL = (0.75, 0.45, 0.18), (0.88, 0.74, 0.52), (0.42, 0.45, 0.52), (0.13, 0.11, 0.11)
 BREEDS: dict[str, Callable[[Traits], Anatomy]] = {
-    "beagle": partial(dog, coats=((0.6, 0.32, 0.12), TAN), muzzle=WHITE, length=0.36, ear=(0.4, 0.2, 0.1), pricked=False),
-    "pug": partial(dog, coats=((0.75, 0.6, 0.42), FAWN), muzzle=(0.22, 0.18, 0.17), length=0.18, ear=COAL, pricked=False),
+    "beagle": partial(
+        dog, coats=((0.6, 0.32, 0.12), TAN), muzzle=WHITE, length=0.36, ear=(0.4, 0.2, 0.1), pricked=False
+    ),
+    "pug": partial(
+        dog, coats=((0.75, 0.6, 0.42), FAWN), muzzle=(0.22, 0.18, 0.17), length=0.18, ear=COAL, pricked=False
+    ),
     "husky": partial(dog, coats=(SLATE, (0.62, 0.66, 0.72)), muzzle=WHITE, length=0.34, ear=COAL, pricked=True),
     "rottweiler": partial(dog, coats=(COAL, (0.22, 0.18, 0.17)), muzzle=TAN, length=0.3, ear=COAL, pricked=False),
 }

@@ -22,7 +22,9 @@ def write_tokenizer(folder: Path) -> None:
         "vocab.json": json.dumps({token: index for index, token in enumerate(_TOKENS)}),
         "merges.txt": "\n".join(["#version: 0.2", *map(" ".join, _MERGES)]),
         "special_tokens_map.json": json.dumps(special),
-        "tokenizer_config.json": json.dumps({"tokenizer_class": "CLIPTokenizer", "model_max_length": TEXT_LENGTH} | special),
+        "tokenizer_config.json": json.dumps(
+            {"tokenizer_class": "CLIPTokenizer", "model_max_length": TEXT_LENGTH} | special
+        ),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():

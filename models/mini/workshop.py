@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from podia.models.devices import CPU, place
+from podia.models.eg3d.layers import Conv, Dense, StyledConv
 from podia.models.mini.photos import Photos, biased_photos
 from podia.models.seeding import seeded
 from podia.models.training import Descent, Trainer, warm_then_decay
@@ -27,7 +28,9 @@ class Workshop:
     def scaled(self, count: int) -> int:
         return math.ceil(count * self.effort)
 
-    def photos(self, name: str = "biased", make: Callable[[int], Photos] = biased_photos, count: int = 18_000) -> Photos:
+    def photos(
+        self, name: str = "biased", make: Callable[[int], Photos] = biased_photos, count: int = 18_000
+    ) -> Photos:
         """A set of pictures, rendered on first use."""
         path = self.scratch / f"{name}-{self.seed}-{self.scaled(count)}.safetensors"
         if not path.exists():
@@ -38,13 +41,17 @@ class Workshop:
     def fit(self, module: nn.Module, loss: Callable[[], Tensor], steps: int, learning_rate: float) -> None:
         steps = self.scaled(steps)
         place(module, CPU).train().requires_grad_()
-        self.train(Descent(module, lambda index: loss(), _optimisers(module, learning_rate), warm_then_decay(steps)), steps)
+        self.train(
+            Descent(module, lambda index: loss(), _optimisers(module, learning_rate), warm_then_decay(steps)), steps
+        )
         module.eval().requires_grad_(False)
 
 
 def _optimisers(module: nn.Module, learning_rate: float) -> list[Optimizer]:
     """Muon for hidden matrices, because it needs fewer samples than Adam, and Adam for the rest."""
-    layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    layers = [
+        layer for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d | Conv | Dense | StyledConv)
+    ]
     hidden = [layer.weight for layer in layers if min(layer.weight.shape[:2]) >= 16]
     rest = [parameter for parameter in module.parameters() if all(parameter is not weight for weight in hidden)]
     adam = torch.optim.Adam(rest, learning_rate, betas=(0.9, 0.99), fused=True)

@@ -19,7 +19,9 @@ POSES = PoseRange(yaw=35, pitch=10)
 RESOLUTION = 64
 UNIT = 0.3  # world size of one modelling unit; a head spans -1 to 1 and just fits the frame
 BLEND = 0.035  # how far neighbouring blobs melt into each other, in units
-LIGHT = normalize(torch.tensor([0.0, 0.6, 0.8]), dim=0)  # on the midline, so a mirrored image is as true as its original
+LIGHT = normalize(
+    torch.tensor([0.0, 0.6, 0.8]), dim=0
+)  # on the midline, so a mirrored image is as true as its original
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class _Ellipsoids:
         offset = -to_sphere @ np.array([b.centre for b in blobs])[:, :, None]
         affine = np.concatenate([to_sphere / stretch, offset], 2)  # [P, 3, 4]
         self.level, self.slope = (
-            torch.tensor(np.einsum("pki,pkj->pij", m, m), dtype=torch.float32).flatten(1) for m in (affine, affine / radii)
+            torch.tensor(np.einsum("pki,pkj->pij", m, m), dtype=torch.float32).flatten(1)
+            for m in (affine, affine / radii)
         )
         self.colours = torch.tensor([b.colour for b in blobs], dtype=torch.float32)
 
@@ -85,7 +88,9 @@ class Head:
         hit, t = self._trace(origin, direction)
         samples = torch.zeros(5, size * size)
         samples[:3] = 1
-        samples[:, hit] = torch.cat([self._shade(origin + t * direction[:, hit]), t[None] * UNIT, torch.ones(1, len(t))])
+        samples[:, hit] = torch.cat(
+            [self._shade(origin + t * direction[:, hit]), t[None] * UNIT, torch.ones(1, len(t))]
+        )
         colour, depth, coverage = avg_pool2d(samples.view(5, size, size), 2).split([3, 1, 1])
         return View(colour * 2 - 1, depth / coverage.clamp_min(0.25), coverage)
 

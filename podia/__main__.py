@@ -1,0 +1,5 @@
+import sys
+
+from podia.cli import main
+
+sys.exit(main())

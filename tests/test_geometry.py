@@ -1,0 +1,111 @@
+"""Cameras, volume rendering and meshes against shapes whose answers are known."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import trimesh
+from hypothesis import given
+from hypothesis import strategies as st
+
+from podia import InputError
+from podia.models.cameras import Rig, mirror, rays, read_camera
+from podia.models.eg3d.decode import NVIDIA_PLANES, DecoderWeights, decode, fold_planes
+from podia.models.mesh import NoSurfaceError, extract_surface, save_mesh
+from podia.models.volume import Volume, render_rays
+
+angles = st.floats(-80, 80)
+AXIS = torch.linspace(-0.5, 0.5, 64)
+
+
+def ball(centre, radius):
+    return lambda points: 10 + 2000 * (radius - (points - torch.tensor(centre)).norm(dim=-1))
+
+
+@given(angles, angles)
+def test_the_middle_ray_passes_through_the_pivot(yaw, pitch):
+    origin, directions = rays(Rig(pivot=(0.1, 0, 0.2)).cameras(yaw, pitch), 3)
+    toward_pivot = torch.tensor([0.1, 0, 0.2]) - origin[0, 0]
+    torch.testing.assert_close(directions[0, 4], toward_pivot / toward_pivot.norm())
+    assert float(origin.norm()) == pytest.approx(2.7)
+
+
+@given(angles, angles)
+def test_a_mirrored_camera_has_the_opposite_yaw(yaw, pitch):
+    torch.testing.assert_close(mirror(Rig().cameras(yaw, pitch)), Rig().cameras(-yaw, pitch))
+
+
+def test_the_face_camera_spans_13_degrees_with_x_right_and_y_up():
+    directions = rays(Rig().cameras(), 1000)[1].view(1000, 1000, 3)
+    assert math.degrees(math.acos(directions[500, 0] @ directions[500, -1])) == pytest.approx(13.374, abs=0.02)
+    assert directions[0, -1, 0] > 0 and directions[0, -1, 1] > 0
+
+
+def test_camera_files_as_people_save_them(tmp_path):
+    camera, path = Rig().cameras(20, 5), tmp_path / "camera.json"
+    path.write_bytes(
+        json.dumps([str(x) for x in camera[0].tolist()], indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    torch.testing.assert_close(read_camera(path), camera)
+    column_major = [*camera[0, :16].view(4, 4).T.flatten().tolist(), *camera[0, 16:].tolist()]
+    for wrong, message in (([1] * 16, "has 16 numbers"), ({"a": 1}, "not a JSON list"), (column_major, "row by row")):
+        path.write_text(json.dumps(wrong))
+        with pytest.raises(InputError, match=message):
+            read_camera(path)
+
+
+@pytest.mark.parametrize(("plane", "expected"), [(0, (0.1, 0.2)), (1, (0.1, 0.3)), (2, (0.3, 0.1))])
+def test_nvidias_planes_are_xy_xz_and_zx(plane, expected):
+    ramp = (torch.arange(16) + 0.5) / 8 - 1
+    planes = torch.zeros(3, 2, 16, 16)
+    planes[plane] = 3 * torch.stack([ramp.expand(16, 16), ramp[:, None].expand(16, 16)])  # each texel holds its (u, v)
+    for channel in (0, 1):
+        passes_through = DecoderWeights(
+            torch.eye(2), torch.full([2], 30.0), torch.eye(2)[[channel]], torch.tensor([-30.0])
+        )
+        density, _ = decode(
+            fold_planes(planes.view(1, 6, 16, 16), NVIDIA_PLANES), torch.tensor([[[0.1, 0.2, 0.3]]]), passes_through
+        )
+        assert float(density) == pytest.approx(expected[channel], abs=1e-4)
+
+
+@pytest.mark.parametrize("volume", [Volume(), Volume(even_in_disparity=True), Volume(limits=None)])
+def test_a_ball_renders_at_its_distance(volume):
+    def field(points):
+        return ball((0.0, 0, 0), 0.1)(points), torch.full((1, 1, points.shape[1]), 0.25)
+
+    colour, opacity, depth = render_rays(field, *rays(Rig().cameras(30), 3), volume)
+    assert (float(colour[0, 0, 4]), float(opacity[0, 4]), float(depth[0, 4])) == pytest.approx(
+        (0.25, 1, 2.61), abs=0.02
+    )
+    assert opacity[0, 0] < 1e-3 and depth.isfinite().all()
+
+
+def test_a_mesh_is_in_world_units_closed_outward_and_without_specks():
+    head, speck = ball((0.1, -0.05, 0.2), 0.2), ball((-0.4, 0.4, -0.4), 0.02)
+    mesh = extract_surface(lambda points: head(points).maximum(speck(points)), AXIS, 10)
+    assert mesh.is_watertight and mesh.body_count == 1
+    np.testing.assert_allclose(mesh.center_mass, (0.1, -0.05, 0.2), atol=1e-3)
+    assert mesh.volume == pytest.approx(4 / 3 * math.pi * 0.2**3, rel=0.01)
+
+
+def test_a_shape_that_leaves_the_box_is_closed():
+    assert extract_surface(ball((0.0, -0.5, 0), 0.2), AXIS, 10).is_watertight
+
+
+@pytest.mark.parametrize(("value", "shown"), [(3.0, "from 3 to 3"), (math.nan, "from nan")])
+def test_a_level_out_of_range_gives_the_range(value, shown):
+    with pytest.raises(NoSurfaceError, match=shown):
+        extract_surface(lambda points: torch.full(points.shape[:2], value), AXIS, 10)
+
+
+@pytest.mark.parametrize(("suffix", "stored"), [("glb", 0.216), ("ply", 128 / 255)])
+def test_glb_colours_are_linear(tmp_path, suffix, stored):
+    mesh = trimesh.creation.icosphere()
+    mesh.visual.vertex_colors = (128, 128, 128)
+    save_mesh(mesh, tmp_path / f"ball.{suffix}")
+    assert trimesh.load_mesh(tmp_path / f"ball.{suffix}").visual.vertex_colors[0, 0] / 255 == pytest.approx(
+        stored, abs=0.002
+    )

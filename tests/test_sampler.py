@@ -1,0 +1,150 @@
+"""The sampler against diffusers' own pipelines, on the mini models."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from diffusers import StableDiffusionDepth2ImgPipeline, StableDiffusionImg2ImgPipeline
+from helpers import MINI
+from published import SCHEDULER, write_tokenizer
+from safetensors.torch import load_file, save_file
+
+from podia import DivergedError, InputError, load_generator
+from podia.models.depth import DepthEstimator, depth_condition, depth_from_pictures, depth_to_pictures
+from podia.models.devices import CPU
+from podia.models.diffusion.autoencoder import Autoencoder
+from podia.models.diffusion.denoiser import Denoiser, Schedule
+from podia.models.diffusion.sampler import HandoverConfig, SamplingConfig, Translator
+from podia.models.diffusion.text import tokenize
+from podia.models.eg3d.views import render_seeds
+from podia.models.images import from_bytes, to_bytes, to_pictures
+from podia.models.seeding import row_streams
+
+GENERAL, DEPTH_GUIDED = MINI / "diffusion", MINI / "depth-diffusion"
+TEXTS = ["horse", "pug dog", "elephant"]
+SETTINGS = {"steps": 10, "return_step": 990, "guidance": 3}
+
+
+@pytest.fixture(scope="module")
+def sources():
+    generator = load_generator("mini")
+    pixels = to_bytes(render_seeds(generator, range(3), generator.config.rig.cameras(torch.tensor([-30.0, 0, 30]))))
+    return from_bytes(pixels), DepthEstimator(DEPTH_GUIDED, CPU)(pixels)
+
+
+def translate(sources, config, general=GENERAL, specialised=None, rows=(0, 1, 2)):
+    denoisers = [
+        d if d is None or isinstance(d, Denoiser) else Denoiser.load(d, TEXTS, CPU) for d in (general, specialised)
+    ]
+    translator, rows = Translator(Autoencoder.for_unet(GENERAL, CPU), denoisers[0], config, denoisers[1]), list(rows)
+    return translator(sources[0][rows], [TEXTS[row] for row in rows], row_streams(0, "test", rows), sources[1][rows])
+
+
+class AsNoisePredictor(torch.nn.Module):
+    """The same function as a v-predicting UNet, expressed as noise."""
+
+    def __init__(self, unet, alpha_bar):
+        super().__init__()
+        self.unet, self.alpha_bar, self.config, self.dtype, self.device = unet, alpha_bar, unet.config, unet.dtype, CPU
+
+    def forward(self, sample, t, *arguments, **options):
+        output = self.unet(sample, t, *arguments, **options | {"return_dict": True})
+        output.sample = self.alpha_bar[t].sqrt() * output.sample + (1 - self.alpha_bar[t]).sqrt() * sample[:, :4]
+        return output
+
+
+def as_noise_predictor(folder):
+    denoiser = Denoiser.load(folder, TEXTS, CPU)
+    return Denoiser(
+        AsNoisePredictor(denoiser.unet, denoiser.schedule.alpha_bar), Schedule(SCHEDULER), denoiser.embeddings
+    )
+
+
+@pytest.mark.parametrize("prediction", ["v_prediction", "epsilon"])
+@pytest.mark.parametrize(("steps", "return_step", "strength"), [(30, 990, 0.99), (10, 700, 0.7), (5, 1000, 1.0)])
+@pytest.mark.parametrize(
+    ("folder", "pipeline_class"),
+    [(GENERAL, StableDiffusionImg2ImgPipeline), (DEPTH_GUIDED, StableDiffusionDepth2ImgPipeline)],
+)
+def test_sampling_matches_diffusers(sources, folder, pipeline_class, steps, return_step, strength, prediction):
+    pipeline, ours = pipeline_class.from_pretrained(folder, torch_dtype=torch.float32), folder
+    if prediction == "epsilon":
+        ours = as_noise_predictor(folder)
+        pipeline.unet = ours.unet
+        pipeline.scheduler.register_to_config(prediction_type="epsilon")
+    options = {"strength": strength, "num_inference_steps": steps, "guidance_scale": 3, "output_type": "pt"}
+    expected = pipeline(
+        TEXTS, image=to_pictures(sources[0]), generator=row_streams(0, "test", range(3)), **options
+    ).images
+    actual = translate(sources, SamplingConfig(steps=steps, return_step=return_step, guidance=3), ours)
+    torch.testing.assert_close(actual.clamp(-1, 1) / 2 + 0.5, expected, atol=1e-3, rtol=0)
+
+
+def test_eta_0_and_1_are_each_model_alone(sources):
+    general, specialised = (
+        translate(sources, SamplingConfig(**SETTINGS), folder) for folder in (GENERAL, DEPTH_GUIDED)
+    )
+    never, halfway, always = (
+        translate(sources, HandoverConfig(**SETTINGS, eta=eta), specialised=DEPTH_GUIDED) for eta in (0, 0.5, 1)
+    )
+    assert torch.equal(never, general) and torch.equal(always, specialised)
+    assert not torch.equal(halfway, general) and not torch.equal(halfway, specialised)
+
+
+def test_a_handover_between_two_forms_of_one_model_changes_nothing(sources):
+    """This fails if the solver forgets its history there, or if v is not converted."""
+    handed_over = translate(sources, HandoverConfig(**SETTINGS, eta=0.5), specialised=as_noise_predictor(GENERAL))
+    torch.testing.assert_close(handed_over, translate(sources, SamplingConfig(**SETTINGS)), atol=1e-3, rtol=0)
+
+
+def test_a_row_is_the_same_alone_or_in_a_batch(sources):
+    config = HandoverConfig(**SETTINGS, eta=0.5)
+    alone = torch.cat([translate(sources, config, specialised=DEPTH_GUIDED, rows=[row]) for row in range(3)])
+    torch.testing.assert_close(alone, translate(sources, config, specialised=DEPTH_GUIDED), atol=1e-3, rtol=0)
+
+
+def test_the_papers_timesteps():
+    schedule, config = Schedule(SCHEDULER | {"timestep_spacing": "leading"}), HandoverConfig()
+    timesteps = config.timesteps(schedule)
+    assert (timesteps[0], timesteps[-1], len(timesteps)) == (966, 33, 29)
+    assert [t for t in timesteps if config.is_specialised(t, schedule)][-1] == 633
+    assert [SamplingConfig(return_step=step).timesteps(schedule)[0] for step in (500, 1000)] == [500, 999]
+    with pytest.raises(InputError, match="return_step is 1"):
+        SamplingConfig(return_step=1).timesteps(schedule)
+
+
+@pytest.mark.parametrize(("bias", "message"), [(torch.nan, "NaN"), (-1e3, "blank")])
+def test_a_broken_image_is_never_returned(sources, bias, message):
+    translator = Translator(Autoencoder(GENERAL, CPU), Denoiser.load(GENERAL, TEXTS, CPU), SamplingConfig(steps=2))
+    translator.autoencoder.vae.decoder.conv_out.bias.fill_(bias)
+    with pytest.raises(DivergedError, match=message):
+        translator(sources[0], TEXTS, row_streams(0, "test", range(3)))
+
+
+def test_depth_is_large_when_near_and_survives_the_store(sources):
+    condition = depth_condition(sources[1], 16)
+    assert (condition[:, 0, 8, 8] > 0.5).all() and (condition[:, 0, 0, 0] < -0.8).all()
+    stored = depth_from_pictures(depth_to_pictures(sources[1]))
+    torch.testing.assert_close(depth_condition(stored, 16), condition, atol=1e-4, rtol=0)
+    assert depth_condition(torch.full((1, 1, 50, 50), 3.3), 16).unique().tolist() == [-1]
+
+
+def test_the_published_tokenizer_pads_with_an_exclamation_mark(tmp_path):
+    write_tokenizer(tmp_path / "tokenizer", ["horse"])
+    (ids,) = tokenize(tmp_path, ["Horse"]).tolist()
+    assert (
+        ids == [49406, json.loads((tmp_path / "tokenizer" / "vocab.json").read_text())["horse</w>"], 49407] + [0] * 74
+    )
+    with pytest.raises(InputError, match="is 82 tokens long, and the text encoder reads 77"):
+        tokenize(tmp_path, ["x" * 80])
+
+
+@pytest.mark.parametrize("file", ["unet/diffusion_pytorch_model.safetensors", "text_encoder/model.safetensors"])
+def test_a_missing_tensor_is_refused(tmp_path, file):
+    folder = shutil.copytree(GENERAL, tmp_path / "model")
+    tensors = load_file(GENERAL / file)
+    name, _ = tensors.popitem()
+    save_file(tensors, folder / file, {"format": "pt"})
+    with pytest.raises(InputError, match=f"lacks 1 tensors, such as .*{name}"):
+        Denoiser.load(folder, TEXTS, CPU)
