@@ -126,6 +126,12 @@ def warm_then_decay(steps: int) -> Callable[[int], float]:
     return lambda index: min((index + 1) / math.ceil(0.03 * steps), 1.0, (steps - index) / (0.6 * steps))
 
 
+def scale_rate(optimiser: Optimizer, factor: float) -> None:
+    """Sets the learning rate to `factor` times the one that the optimiser was made with."""
+    for group in optimiser.param_groups:
+        group["lr"] = optimiser.defaults["lr"] * factor
+
+
 class Descent:
     """Trains one module on one loss."""
 
@@ -147,8 +153,7 @@ class Descent:
         loss.backward()
         nn.utils.clip_grad_norm_(self.module.parameters(), 1.0, foreach=True)
         for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * self.schedule(index)
+            scale_rate(optimiser, self.schedule(index))
             optimiser.step()
         self.module.zero_grad()
         return {"loss": loss}

@@ -1,4 +1,4 @@
-"""EG3D against the original implementation's outputs, within the tolerances of data/eg3d/README.md."""
+"""EG3D against the original implementation's outputs; see data/eg3d/README.md."""
 
 import math
 

@@ -7,6 +7,7 @@ from helpers import tiny_networks
 from podia import DivergedError, InputError
 from podia.models import training
 from podia.models.cameras import Rig, mirror
+from podia.models.eg3d import finetune
 from podia.models.eg3d.augment import Augmentation
 from podia.models.eg3d.finetune import AdaptiveProbability, FinetuneConfig, Finetuner
 from podia.models.seeding import seeded, shuffled_rows
@@ -158,3 +159,21 @@ def test_every_epoch_visits_every_row_once():
     rows = torch.cat([shuffled_rows(0, step, 4, 10) for step in range(5)]).tolist()
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:]
+
+
+def test_a_step_in_bfloat16_follows_the_step_in_float32(monkeypatch):
+    """The precision that GPUs train in, run here through the CPU's autocast."""
+    exact = gradients_of_a_step(finetuner())
+    monkeypatch.setattr(finetune, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16))
+    for expected, actual in zip(exact, gradients_of_a_step(finetuner()), strict=True):
+        assert not torch.equal(actual, expected)
+        assert torch.cosine_similarity(actual, expected, 0) > 0.95
+
+
+def test_frozen_styles_stay_as_they_were():
+    trainer = finetuner(freeze_styles=True)
+    train(trainer, 1, seed=0)
+    source = tiny_networks()[0].state_dict()
+    moved = {name for name, value in trainer.generator.named_parameters() if not torch.equal(value, source[name])}
+    assert "backbone.synthesis.b8.conv0.weight" in moved
+    assert not moved & {"backbone.mapping.fc0.weight", "backbone.synthesis.b8.conv0.affine.weight"}

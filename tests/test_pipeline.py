@@ -90,7 +90,7 @@ def test_a_first_run_makes_everything(first):
     assert ran(result) == STAGES
     assert states == dict.fromkeys(STAGES, "Completed")
     assert all("](data:image/jpeg;base64," in artifacts[name] for name in STAGES)
-    assert "| pairs | 24 |" in artifacts["pairs"]
+    assert "| pairs | 36 |" in artifacts["pairs"]
     assert Image.open(result.turntable).n_frames == 2
     assert Image.open(result.contact_sheet).size == (8 * 128, 128)
     assert trimesh.load_mesh(result.meshes[0]).visual.kind == "vertex"

@@ -124,7 +124,7 @@ def test_a_broken_image_is_never_returned(sources, bias, message):
 
 def test_depth_is_large_when_near_and_survives_the_store(sources):
     condition = depth_condition(sources[1], 16)
-    assert (condition[:, 0, 8, 8] > 0.5).all() and (condition[:, 0, 0, 0] < -0.8).all()
+    assert (condition[:, 0, 8, 8] > 0.5).all() and (condition[:, 0, 0, 0] < 0).all()
     stored = depth_from_pictures(depth_to_pictures(sources[1]))
     torch.testing.assert_close(depth_condition(stored, 16), condition, atol=1e-4, rtol=0)
     assert depth_condition(torch.full((1, 1, 50, 50), 3.3), 16).unique().tolist() == [-1]

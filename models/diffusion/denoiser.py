@@ -37,6 +37,10 @@ class Schedule:
         levels = {name: self.config[name] for name in names if name in self.config}
         return DEISMultistepScheduler(**levels, timestep_spacing="linspace")
 
+    def draw_timesteps(self, count: int, skew: float) -> Tensor:
+        """Uniform if `skew` is 1. Above that, more of them are noisy."""
+        return (len(self.alpha_bar) * torch.rand(count) ** (1 / skew)).long().clamp_max(len(self.alpha_bar) - 1)
+
     def scales(self, t: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """The factors [N, 1, 1, 1] on signal and on noise at timesteps [N], which are on the CPU."""
         alpha_bar = self.alpha_bar[t].view(-1, 1, 1, 1).to(device, non_blocking=True)

@@ -39,11 +39,11 @@ class EncodedPairs:
 
 def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig) -> Descent:
     unet = denoiser.unet.train().requires_grad_()
-    count, last = len(pairs.texts), len(denoiser.schedule.alpha_bar) - 1
+    count = len(pairs.texts)
 
     def loss(index: int) -> Tensor:
         rows = shuffled_rows(config.seed, index, config.batch, count)
-        t = (last * torch.rand(len(rows)) ** (1 / config.noise_skew)).round().long()
+        t = denoiser.schedule.draw_timesteps(len(rows), config.noise_skew)
         latents, depths = pairs.latents[rows].to(unet.device), pairs.depths[pairs.sources[rows]].to(unet.device)
         return denoiser.loss(latents, t, [pairs.texts[row] for row in rows], depths, config.text_dropout)
 

@@ -19,7 +19,7 @@ from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.losses import DENSITY_POINTS, Distortion, density_roughness, looks_fake, looks_real, r1_penalty
 from podia.models.images import from_bytes
 from podia.models.seeding import shuffled_rows
-from podia.models.training import Parts
+from podia.models.training import Parts, scale_rate, warm_then_decay
 
 ADA_INTERVAL = 4
 STYLE_AVERAGE_RATE = 0.002
@@ -32,6 +32,10 @@ class FinetuneConfig(Config):
     """Thousands of real images to show the discriminator."""
     batch: PositiveInt = 20
     learning_rate: PositiveFloat = 0.002
+    discriminator_pace: PositiveFloat = 1.0
+    """The discriminator's learning rate over the generator's."""
+    decay: bool = False
+    """Warm the rate up and bring it down to zero, rather than holding it."""
     betas: tuple[Beta, Beta] = (0.0, 0.99)
     r1_gamma: NonNegativeFloat = 5.0
     r1_interval: PositiveInt = 16
@@ -50,6 +54,8 @@ class FinetuneConfig(Config):
     """The half-life of the average of weights that is the result."""
     mirror: bool = False
     """Also train on mirror images, with their cameras mirrored."""
+    freeze_styles: bool = False
+    """Leave the mapping network and each layer's affine alone, which keeps the source's variety in a short run."""
     fresh_discriminator: bool = False
     seed: int = 0
 
@@ -98,8 +104,13 @@ class Finetuner:
         self.config, self.pixels, self.cameras, self.device = config, pixels, cameras, generator.device
         self.average = copy.deepcopy(generator).requires_grad_(False)
         self.generator, self.discriminator = generator.requires_grad_(), discriminator.requires_grad_()
-        self.generator_adam = self._adam(generator, config.density_interval if config.density_weight else 1)
-        self.discriminator_adam = self._adam(discriminator, config.r1_interval if config.r1_gamma else 1)
+        for name, parameter in generator.named_parameters():
+            if config.freeze_styles and (".mapping." in name or ".affine." in name):
+                parameter.requires_grad_(False)
+        self.generator_adam = self._adam(generator, 1, config.density_interval if config.density_weight else 1)
+        self.discriminator_adam = self._adam(
+            discriminator, config.discriminator_pace, config.r1_interval if config.r1_gamma else 1
+        )
         self.ada = AdaptiveProbability(self.device)
         self.splits = micro_batches(config.batch, discriminator.config.group_size, micro_batch)
 
@@ -112,6 +123,9 @@ class Finetuner:
         config = self.config
         sigma = config.blur_sigma * max(0.0, 1 - index / (config.blur_share * config.steps))
         real = self._with_mirrors(shuffled_rows(config.seed, index, config.batch, len(self.pixels)))
+        if config.decay:
+            for adam in (self.generator_adam, self.discriminator_adam):
+                scale_rate(adam, warm_then_decay(config.steps)(index))
         losses = {}
         losses["generator"], fake = self._generator_step(sigma)
         if config.density_weight and index % config.density_interval == 0:
@@ -197,11 +211,13 @@ class Finetuner:
         adam.zero_grad()
         return total
 
-    def _adam(self, network: nn.Module, interval: int) -> torch.optim.Adam:
+    def _adam(self, network: nn.Module, pace: float, interval: int) -> torch.optim.Adam:
         """A lazy regulariser takes extra steps, which the rate and the betas make up for."""
         ratio = interval / (interval + 1) if interval > 1 else 1.0
         first, second = (beta**ratio for beta in self.config.betas)
-        return torch.optim.Adam(network.parameters(), self.config.learning_rate * ratio, (first, second), fused=True)
+        return torch.optim.Adam(
+            network.parameters(), self.config.learning_rate * pace * ratio, (first, second), fused=True
+        )
 
     def _with_mirrors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Images and cameras of these rows, half of them mirrored if that is on."""

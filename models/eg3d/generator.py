@@ -233,5 +233,6 @@ class TriPlaneField:
         return density * self.config.density_gain, colours
 
     def density(self, points: Tensor) -> Tensor:
-        """Raw density [N, M] at points [N, M, 3]."""
-        return self(points, colour=False)[0]
+        """Raw density [N, M] at points [N, M, 3], in float32 because its users compare nearby points."""
+        with torch.autocast(points.device.type, enabled=False):
+            return self(points, colour=False)[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from diffusers import AutoencoderKL, DEISMultistepScheduler, UNet2DConditionModel
 from torch import Tensor, nn
-from torch.nn.functional import l1_loss, mse_loss, pad
+from torch.nn.functional import grid_sample, interpolate, l1_loss, mse_loss, pad
 from transformers import CLIPTextModel, DPTConfig, DPTForDepthEstimation, DPTImageProcessor
 
 from podia.models.depth import DepthEstimator, depth_condition
@@ -14,16 +14,16 @@ from podia.models.diffusion.autoencoder import Autoencoder
 from podia.models.diffusion.denoiser import Denoiser, Schedule
 from podia.models.diffusion.folders import copy_parts, save_half, write_index
 from podia.models.diffusion.text import tokenize
-from podia.models.images import from_bytes
+from podia.models.images import from_bytes, resize
 from podia.models.mini.photos import CAPTIONS, Photos, draw_captions
 from podia.models.mini.tokenizer import text_config, write_tokenizer
 from podia.models.mini.workshop import Workshop
-from podia.models.mini.world import RESOLUTION, RIG
+from podia.models.mini.world import RESOLUTION, wall_nearness
 
 GENERAL, DEPTH_GUIDED = "diffusion", "depth-diffusion"
 LATENT_SIZE = RESOLUTION // 4
-BACKDROP = RIG.radius + 0.5  # how far away the depth network learns to put the background
 BATCH = 48
+STRETCH = 0.5
 
 
 def build_vae(shop: Workshop) -> None:
@@ -101,8 +101,7 @@ def build_depth_network(shop: Workshop) -> None:
 
     def loss() -> Tensor:
         rows = photos.draw(16)
-        nearness = photos.coverage[rows].float() * (BACKDROP / photos.depth[rows].float().clamp_min(1) - 1) * 4
-        return l1_loss(network(photos.images(rows)).predicted_depth, nearness[:, 0] + 0.2)
+        return l1_loss(network(photos.images(rows)).predicted_depth, _true_depth(photos, rows)[:, 0])
 
     shop.fit(network, loss, steps=4000, learning_rate=3e-3)
     processor = DPTImageProcessor(size={"height": RESOLUTION, "width": RESOLUTION}, resample=2)
@@ -111,7 +110,11 @@ def build_depth_network(shop: Workshop) -> None:
 
 
 def build_depth_unet(shop: Workshop) -> None:
-    """As the published one was made: the general UNet, trained on with one more channel that starts at zero."""
+    """As the published one was made: the general UNet, trained on with one more channel that starts at zero.
+
+    In so small a world an exact outline gives the species away, and the model would stop reading its text. So each
+    picture's own depth map is stretched at random first.
+    """
     folder = shop.out / DEPTH_GUIDED
     denoiser = Denoiser.load(shop.out / GENERAL, CAPTIONS, CPU)
     weights = denoiser.unet.state_dict()
@@ -119,7 +122,7 @@ def build_depth_unet(shop: Workshop) -> None:
     denoiser.unet = _unet(in_channels=5)
     denoiser.unet.load_state_dict(weights)
     estimator = DepthEstimator(folder, CPU)
-    depths = _both_ways(shop.photos(), lambda pixels: depth_condition(estimator(pixels), LATENT_SIZE))
+    depths = _both_ways(shop.photos(), lambda pixels: resize(estimator(pixels), 2 * LATENT_SIZE))
     shop.fit(denoiser.unet, _denoising_loss(shop, denoiser, depths), steps=1500, learning_rate=1e-3)
     copy_parts(shop.out / GENERAL, ("vae", "scheduler", "text_encoder", "tokenizer"), folder)
     save_half(denoiser.unet, folder / "unet")
@@ -148,14 +151,33 @@ def _both_ways(photos: Photos, encode: Callable[[Tensor], Tensor]) -> Tensor:
     return torch.stack([torch.cat([encode(batch) for batch in pixels.split(64)]) for pixels in sides])
 
 
+def _true_depth(photos: Photos, rows: Tensor) -> Tensor:
+    """Relative inverse depth [N, 1, R, R] of head and wall, scaled to about 0 to 2."""
+    head = 1 / photos.depth[rows].float().clamp_min(1)
+    return (10 * wall_nearness(photos.cameras(rows)).lerp(head, photos.coverage[rows].float()) - 2.2).clamp_min(0.1)
+
+
+def _stretched(maps: Tensor) -> Tensor:
+    """Maps [N, 1, R, R] whose rows are widened and moved smoothly at random. The midline and the edges stay."""
+    count, size = len(maps), maps.shape[-1]
+    widen, move = (STRETCH * interpolate(torch.randn(count, 2, 4), size, mode="linear"))[..., None].unbind(1)
+    x = (torch.arange(size) + 0.5) * 2 / size - 1
+    y = x[:, None]
+    grid = torch.broadcast_tensors(x.sign() * x.abs() ** widen.exp(), y + 0.6 * move * (1 - y**2))
+    return grid_sample(maps, torch.stack(grid, -1), padding_mode="border", align_corners=False)
+
+
 def _denoising_loss(shop: Workshop, denoiser: Denoiser, depths: Tensor | None = None) -> Callable[[], Tensor]:
     photos, autoencoder = shop.photos(), Autoencoder(shop.out / GENERAL, CPU)
     latents = _both_ways(photos, lambda pixels: autoencoder.encode(from_bytes(pixels)))
 
     def loss() -> Tensor:
         side, rows = torch.randint(2, [BATCH]), photos.draw(BATCH)
-        t = torch.randint(len(denoiser.schedule.alpha_bar), [BATCH])
-        depth = None if depths is None else depths[side, rows]
+        if depths is None:
+            t, depth = torch.randint(len(denoiser.schedule.alpha_bar), [BATCH]), None
+        else:
+            t = denoiser.schedule.draw_timesteps(BATCH, skew=3)
+            depth = depth_condition(_stretched(depths[side, rows]), LATENT_SIZE)
         return denoiser.loss(latents[side, rows], t, draw_captions(photos.kinds[rows]), depth, text_dropout=0.1)
 
     return loss

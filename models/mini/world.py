@@ -18,6 +18,7 @@ RIG = Rig()
 POSES = PoseRange(yaw=35, pitch=10)
 RESOLUTION = 64
 UNIT = 0.3  # world size of one modelling unit; a head spans -1 to 1 and just fits the frame
+WALL = -0.45  # its z, which is behind any generator's box
 BLEND = 0.035  # how far neighbouring blobs melt into each other, in units
 LIGHT = normalize(
     torch.tensor([0.0, 0.6, 0.8]), dim=0
@@ -44,6 +45,12 @@ class View(NamedTuple):
     image: Tensor  # [3, R, R] in [-1, 1], on white
     depth: Tensor  # [1, R, R] distance along the ray; 0 where nothing is hit
     coverage: Tensor  # [1, R, R] the share of each pixel that the head covers
+
+
+def wall_nearness(cameras: Tensor) -> Tensor:
+    """Inverse depth [N, 1, R, R] of the white wall behind every head. It slopes as the camera turns."""
+    origins, directions = rays(cameras, RESOLUTION)
+    return (directions[..., 2] / (WALL - origins[..., 2])).view(-1, 1, RESOLUTION, RESOLUTION)
 
 
 class _Ellipsoids:
