@@ -88,7 +88,7 @@ def save_checkpoint(path: Path, parts: Parts, step: int, history: History) -> No
                 f"{i}.{name}": value for i, slots in part.state_dict()["state"].items() for name, value in slots.items()
             }
         )
-        tensors |= {f"{part_name}/{name}": value.contiguous() for name, value in state.items()}
+        tensors |= {f"{part_name}/{name}": value.cpu().contiguous() for name, value in state.items()}
     save_file(tensors, path, {"format": CHECKPOINT_FORMAT, "step": str(step)})
 
 

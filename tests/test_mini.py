@@ -39,7 +39,8 @@ def test_a_sphere_renders_at_its_distance_and_size():
     view = Head([sphere], [sphere], (1, 1, 1)).render(RIG.cameras(20, 5)[0])
     radius = 0.5 * UNIT
     assert float(view.depth[0, 32, 32]) == pytest.approx(2.7 - radius, abs=1e-3)
-    assert float(view.coverage.mean()) == pytest.approx(torch.pi * (radius / 2.7 * RIG.focal) ** 2, rel=0.03)
+    radius_in_pixels = (float(view.coverage.sum()) / torch.pi) ** 0.5
+    assert radius_in_pixels == pytest.approx(64 * RIG.focal * radius / 2.7, abs=0.5)
     assert view.image[:, 0, 0].tolist() == [1, 1, 1]
 
 

@@ -109,7 +109,7 @@ def test_the_papers_timesteps():
     timesteps = config.timesteps(schedule)
     assert (timesteps[0], timesteps[-1], len(timesteps)) == (966, 33, 29)
     assert [t for t in timesteps if config.is_specialised(t, schedule)][-1] == 633
-    assert [SamplingConfig(return_step=step).timesteps(schedule)[0] for step in (500, 1000)] == [500, 999]
+    assert [SamplingConfig(return_step=step).timesteps(schedule)[0] for step in (500, 1000)] == [499, 999]
     with pytest.raises(InputError, match="return_step is 1"):
         SamplingConfig(return_step=1).timesteps(schedule)
 

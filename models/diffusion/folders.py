@@ -52,8 +52,8 @@ def require_complete(folder: Path, takes_depth: bool) -> None:
 
 
 def save_half(model: Any, folder: Path) -> None:
-    """Saves a model in half precision, to which it is converted in place."""
-    model.half()
+    """Saves a model in half precision. It is converted, and moved to the CPU, in place."""
+    model.cpu().half()
     for parameter in model.parameters():
         parameter.data = parameter.data.contiguous()
     model.save_pretrained(folder)
