@@ -61,7 +61,10 @@ def pairs(
     def new_identities(series: str, model: Model, caption: str, ids: range, rows: list[Row]) -> list[Row]:
         """The same yaw and pitch, but about this generator's own pivot."""
         yaw, pitch = (torch.tensor([row[angle] for row in rows]) for angle in ("yaw", "pitch"))
-        cameras, seeds = network(model.path).config.rig.cameras(yaw, pitch), identity_seeds(config.seed, series, ids)
+        cameras, seeds = (
+            network(model.path).config.rig.cameras(yaw, pitch),
+            identity_seeds(config.seed, f"pairs/{series}", ids),
+        )
         return [
             {"image": image, "text": caption}
             for image in portraits(network(model.path), seeds, cameras, config.truncation)
@@ -70,7 +73,9 @@ def pairs(
     def translations(series: str, prompts: Sequence[str], turn: int, ids: range, rows: list[Row]) -> list[Row]:
         texts = [prompts[(row + turn) % len(prompts)] for row in ids]
         images = translator()(
-            from_bytes(stack_pictures(row["image"] for row in rows)), texts, row_streams(config.seed, series, ids)
+            from_bytes(stack_pictures(row["image"] for row in rows)),
+            texts,
+            row_streams(config.seed, f"pairs/{series}", ids),
         )
         return [{"image": image, "text": text} for image, text in zip(to_pictures(images), texts, strict=True)]
 

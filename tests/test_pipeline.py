@@ -110,6 +110,12 @@ def test_datasets_keep_their_cameras_and_cover_the_four_strategies(first):
     assert texts["human"] == texts["cat"] == 4 and texts["monkey"] and texts["pig"] and not texts["horse"]
 
 
+def test_identity_mixing_shows_another_person(first):
+    mixed = read_shard(files(first[1], "pairs")["source-00000.parquet"].read_bytes())
+    for target, source in zip(mixed, rows(first[1], "render"), strict=False):
+        assert np.abs(np.asarray(target["image"], int) - np.asarray(source["image"])).mean() > 1
+
+
 def test_ppd_opens_in_diffusers(first):
     folder = files(first[1], "ppd")["model_index.json"].parent
     pipeline = StableDiffusionDepth2ImgPipeline.from_pretrained(folder, torch_dtype=torch.float32)
