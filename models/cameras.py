@@ -48,6 +48,11 @@ class PoseRange(Config):
         """Yaw [N] and pitch [N] from uniform numbers [N, 2]."""
         return (2 * uniform[:, 0] - 1) * self.yaw, (2 * uniform[:, 1] - 1) * self.pitch
 
+    def orbit(self, frames: int) -> tuple[Tensor, Tensor]:
+        """Yaw [frames] and pitch [frames] of one loop that stays within the range."""
+        phase = torch.arange(frames) * (2 * math.pi / frames)
+        return self.yaw * phase.sin(), self.pitch / 2 * phase.cos()
+
 
 def focal_from_fov(degrees: float) -> float:
     """EG3D's convention: roughly the diagonal angle, with its truncated constants."""

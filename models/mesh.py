@@ -15,7 +15,7 @@ from trimesh.graph import connected_component_labels
 from podia.config import Config
 from podia.errors import InputError
 from podia.models.eg3d.generator import TriPlaneField
-from podia.models.volume import RadianceField, composite
+from podia.models.volume import SURFACE_DENSITY, RadianceField, composite
 
 MeshFormat = Literal["glb", "ply", "obj", "stl"]
 
@@ -27,7 +27,7 @@ WALL_BORDER = 30 / 256  # of the box at each face, where a generator with no pla
 class MeshConfig(Config):
     resolution: Annotated[int, Field(ge=8, le=1024)] | None = None
     """Grid points along the box's side. By default twice the planes' resolution, and at least 128."""
-    level: float = 10.0
+    level: float = SURFACE_DENSITY
     """The raw density at the surface."""
 
 

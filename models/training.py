@@ -18,6 +18,7 @@ from podia.models.seeding import seeded
 CHECKPOINT_FORMAT = "1"
 CHECKPOINT_SECONDS = 120.0
 CHECKPOINT_SHARE = 0.05  # of the running time, at most
+LARGEST_LOSS = 1e6  # healthy losses are near 1, and a run that has blown up can stay finite
 STEPS_PER_CHECK = 16  # reading a loss waits for the device
 
 T = TypeVar("T")
@@ -72,8 +73,8 @@ def train(
 
 def _record(unread: list[tuple[str, Tensor]], history: History, step: int) -> None:
     for name, loss in unread:
-        if not math.isfinite(value := float(loss)):
-            raise DivergedError(f"Training diverged by step {step}: {name} is {value}. Try a lower learning_rate.")
+        if not abs(value := float(loss)) < LARGEST_LOSS:
+            raise DivergedError(f"Training diverged by step {step}: {name} is {value:.3g}. Try a lower learning_rate.")
         history.setdefault(name, []).append(value)
     unread.clear()
 

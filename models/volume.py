@@ -10,6 +10,8 @@ from torch.nn.functional import pad, softplus
 
 from podia.config import Config
 
+SURFACE_DENSITY = 10.0  # the raw density at which EG3D draws its surfaces
+
 RadianceField = Callable[[Tensor], tuple[Tensor, Tensor]]  # points [N, M, 3] to raw density [N, M] and colour [N, F, M]
 
 

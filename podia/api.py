@@ -18,6 +18,7 @@ from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.views import TRUNCATION, Subject, render_seeds
 from podia.models.images import to_pictures
+from podia.models.volume import SURFACE_DENSITY
 from podia.storage.manifest import Figures, File
 from podia.storage.sources import fetch
 from podia.storage.store import Store
@@ -153,7 +154,7 @@ def mesh(
     out: Place,
     *,
     resolution: int | None = None,
-    level: float = 10.0,
+    level: float = SURFACE_DENSITY,
     format: str = "glb",
     truncation: float = TRUNCATION,
 ) -> list[Path]:

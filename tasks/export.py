@@ -1,9 +1,11 @@
 """Stage 7: a contact sheet, a turntable and meshes."""
 
-import math
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import torch
+from PIL.Image import Image
 from pydantic import Field, PositiveInt
 
 from podia.config import Config, Probability, Seed
@@ -36,40 +38,27 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
     with job.store.local_copy(adapted.files) as folder:
         source, result = Snapshot(generator.path).generator(job.device), Snapshot(folder).generator(job.device)
     rig, tile = result.config.rig, max(TILE, result.config.upsampler.output_resolution)
-    phase = torch.arange(config.frames) * (2 * math.pi / config.frames)
-    orbit, sweep = (
-        rig.cameras(poses.yaw * phase.sin(), poses.pitch / 2 * phase.cos()),
-        rig.cameras(torch.linspace(-1, 1, 5) * poses.yaw),
-    )
-    sheet, turning, faces, problems = [], [], [], []
+    sweep, orbit = rig.cameras(poses.yaw * torch.linspace(-1, 1, 5)), rig.cameras(*poses.orbit(config.frames))
+    sheet, columns, problems = [], [], []
     with progress("export", len(config.seeds)) as report:
         for done, seed in enumerate(config.seeds):
             report(done)
             before, after = Subject(source, seed, config.truncation), Subject(result, seed, config.truncation)
             sheet.append([*before.pictures(rig.cameras()), *after.pictures(sweep), *after.shapes(sweep[[0, -1]])])
             if done < TURNING_SEEDS:
-                turning.append(
-                    list(zip(before.pictures(orbit), after.pictures(orbit), after.shapes(orbit), strict=True))
-                )
+                columns.append([*zip(before.pictures(orbit), after.pictures(orbit), after.shapes(orbit), strict=True)])
             try:
-                mesh = generator_mesh(after.field, config.mesh)
+                save_mesh(generator_mesh(after.field, config.mesh), job.folder / f"seed{seed:04d}.glb")
             except NoSurfaceError as error:
                 problems.append(f"Seed {seed} has no mesh. {error} Set export.mesh.level within that range.")
                 log.warning("%s", problems[-1])
-            else:
-                save_mesh(mesh, job.folder / f"seed{seed:04d}.glb")
-                faces.append(len(mesh.faces))
     contact_sheet(sheet, tile).save(job.folder / "contact-sheet.png")
-    first, *rest = (
-        contact_sheet(list(zip(*frame, strict=True)), min(tile, LARGEST_FRAME_TILE))
-        for frame in zip(*turning, strict=True)
-    )
-    first.save(
-        job.folder / "turntable.gif",
-        save_all=True,
-        append_images=rest,
-        loop=0,
-        duration=TURN_MILLISECONDS // config.frames,
-    )
+    _save_turntable(columns, min(tile, LARGEST_FRAME_TILE), job.folder / "turntable.gif")
     job.show(*sheet[:4])
-    return {"meshes": len(faces), "faces": faces, "problems": problems}
+    return {"meshes": len(config.seeds) - len(problems), "problems": problems}
+
+
+def _save_turntable(columns: Sequence[Sequence[Sequence[Image]]], tile: int, path: Path) -> None:
+    """`columns` holds pictures by seed, frame and row."""
+    first, *rest = (contact_sheet([*zip(*frame, strict=True)], tile) for frame in zip(*columns, strict=True))
+    first.save(path, save_all=True, append_images=rest, loop=0, duration=TURN_MILLISECONDS // (1 + len(rest)))

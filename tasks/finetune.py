@@ -16,6 +16,7 @@ from podia.tasks.job import SHOWN, Job
 from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
+LARGEST_FINAL_LOSS = 100.0  # about 1 while the two networks are a match for each other
 LEAST_COVERAGE = 0.01  # of the frame
 
 
@@ -31,6 +32,10 @@ def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model
     source = Snapshot(generator.path).generator(job.device)
     finetuner = Finetuner(config, source, critic, torch.cat(pixels), torch.tensor(cameras), job.batch.finetune)
     figures = job.train(finetuner, config.steps, config.seed)
+    if (loss := max(figures["generator"], figures["discriminator"])) > LARGEST_FINAL_LOSS:
+        raise DivergedError(
+            f"Training diverged: it ended with an adversarial loss of {loss:.3g}. Try a lower learning_rate."
+        )
     _inspect(job, finetuner.average, torch.tensor(cameras[:SHOWN]))
     save_network(finetuner.average, job.folder)
     save_network(critic, job.folder)

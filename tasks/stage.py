@@ -58,12 +58,9 @@ def stage(version: int) -> Callable[[Callable[Concatenate[Job, P], Figures]], Ca
             if any(isinstance(value, Output) and value.status == "pending" for value in arguments.values()):
                 return Output(name=name, status="pending")
             store, spec = Store(run.store), _spec(name, version, arguments)
-            hit = _find(run, store, spec)
-            return (
-                _output(store, hit, "cached")
-                if hit
-                else Output(name=name, status="pending", uri=store.uri(spec.address))
-            )
+            if hit := _find(run, store, spec):
+                return _output(store, hit, "cached")
+            return Output(name=name, status="pending", uri=store.uri(spec.address))
 
         return call
 

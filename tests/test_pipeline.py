@@ -179,14 +179,15 @@ def test_a_model_replaced_under_the_same_name_is_noticed(store, tmp_path):
     ] * 5
 
 
-def test_a_diverged_run_fails_exports_nothing_and_frees_its_models(store):
+@pytest.mark.parametrize("learning_rate", [0.1, 1, 1e12])  # the losses stay finite at the first two
+def test_a_diverged_run_fails_exports_nothing_and_frees_its_models(store, learning_rate):
     def generators():
         gc.collect()
         return sum(type(thing) is Generator for thing in gc.get_objects())
 
     alive = generators()
     with pytest.raises(podia.DivergedError, match="The finetune stage failed") as failure:
-        adapt(store, changes={"finetune.learning_rate": 1e12})
+        adapt(store, changes={"finetune.learning_rate": learning_rate, "finetune.kimg": 0.04})
     assert generators() == alive, failure
     assert last_run()[0] == dict.fromkeys(STAGES[:5], "Cached") | {"finetune": "Failed"}
     assert len(list((store / "export").iterdir())) == len(list((store / "finetune").glob("*/manifest.json"))) == 1

@@ -11,10 +11,11 @@ from podia.models.cameras import rays
 from podia.models.devices import mixed_precision
 from podia.models.eg3d.generator import Generator, TriPlaneField
 from podia.models.images import to_pictures
-from podia.models.volume import render_rays
+from podia.models.volume import SURFACE_DENSITY
 
 TRUNCATION = 0.7
-RAYS_PER_CALL = 4096
+RAYS_PER_CALL = 1024
+MARCHING_STEPS = 64
 
 
 @torch.no_grad()
@@ -55,13 +56,22 @@ class Subject:
 
 
 def _clay(field: TriPlaneField, origin: Tensor, directions: Tensor) -> Tensor:
-    """Colours [1, 3, R] in [-1, 1] of rays [1, R, 3], lit from above the camera."""
-    volume = field.config.volume
-    _, opacity, depth = render_rays(lambda points: field(points, colour=False), origin, directions, volume)
-    surface, steps = origin + depth[..., None] * directions, volume.box / 50 * torch.eye(3, device=origin.device)
-    normals = normalize(
-        torch.stack([field.density(surface - step) - field.density(surface + step) for step in steps], -1), dim=-1
-    )
+    """Colours [1, 3, R] in [-1, 1] of rays [1, R, 3]: the surface that a mesh would have, lit from above the camera."""
+    box = field.config.volume.box
+    hit, surface = _first_crossing(field, origin, directions, box)
+    steps = box / 100 * torch.eye(3, device=origin.device)
+    slopes = torch.stack([field.density(surface - step) - field.density(surface + step) for step in steps], -1)
     light = normalize(normalize(origin, dim=-1) + origin.new_tensor([0.3, 0.6, 0.0]), dim=-1)
-    shade = (0.25 + 0.7 * (normals * light).sum(-1).clamp_min(0))[:, None] * origin.new_tensor([[0.9], [0.92], [0.98]])
-    return 2 * (opacity[:, None] * shade + 1 - opacity[:, None]) - 1
+    shade = 0.25 + 0.7 * (normalize(slopes, dim=-1) * light).sum(-1).clamp_min(0)
+    return 2 * (shade[:, None] * origin.new_tensor([[0.9], [0.92], [0.98]])).where(hit[:, None], 1.0) - 1
+
+
+def _first_crossing(field: TriPlaneField, origin: Tensor, directions: Tensor, box: float) -> tuple[Tensor, Tensor]:
+    """Whether [1, R] and where [1, R, 3] each ray first reaches the surface's density."""
+    depths = origin.norm() + box * torch.linspace(-0.5, 0.5, MARCHING_STEPS, device=origin.device)
+    points = origin[:, :, None] + depths[:, None] * directions[:, :, None]
+    excess = field.density(points.flatten(1, 2)).view(points.shape[:3]) - SURFACE_DENSITY
+    hit, inside = (excess[..., 1:] > 0).max(-1, keepdim=True)
+    before, after = excess.gather(-1, inside), excess.gather(-1, inside + 1)
+    depth = depths[inside].lerp(depths[inside + 1], (before / (before - after)).nan_to_num().clamp(0, 1))
+    return hit[..., 0], origin + depth * directions
