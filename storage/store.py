@@ -39,6 +39,9 @@ class Store:
     def require_writable(self) -> None:
         probe = self._locate(f".probe-{uuid.uuid4().hex}")
         try:
+            # Making the folders would also create a mistyped bucket.
+            if (bucket := self.root.partition("/")[0]) and not self.fs.exists(bucket):
+                raise FileNotFoundError(f"there is no bucket {bucket!r}")
             self.fs.makedirs(self.root, exist_ok=True)
             self.fs.pipe_file(probe, b"")
             self.fs.rm_file(probe)

@@ -146,3 +146,12 @@ def test_fetching_a_folder_from_a_url():
     store.fs.pipe({f"{store.root}/unet/config.json": b"{}", f"{store.root}/unet/model.bin": b"a pickle"})
     folder = sources.fetch(store.uri())
     assert [path.relative_to(folder).as_posix() for path in folder.rglob("*.*")] == ["unet/config.json"]
+
+
+def test_a_missing_bucket_is_not_created(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store = Store(str(tmp_path))
+    store.root = "mistyped/podia"  # how object stores name a root: the bucket first
+    with pytest.raises(InputError, match="no bucket 'mistyped'"):
+        store.require_writable()
+    assert not (tmp_path / "mistyped").exists()
