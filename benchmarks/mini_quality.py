@@ -29,7 +29,7 @@ from podia.presets import FOLDER, parse_override, read_settings, validate
 from podia.storage.manifest import Manifest
 from podia.storage.shards import read_shard
 
-AT_ONE_POSE = range(64)
+AT_ONE_POSE = range(600)  # as many as the target set: a few odd targets sway a small sample
 
 
 def stage_files(result: podia.Adaptation, name: str) -> dict[str, Path]:
@@ -39,7 +39,7 @@ def stage_files(result: podia.Adaptation, name: str) -> dict[str, Path]:
 
 
 def frontal(generator: Generator) -> Tensor:
-    return render_seeds(generator, AT_ONE_POSE, RIG.cameras(torch.zeros(len(AT_ONE_POSE))), truncation=1)
+    return torch.cat([render_seeds(generator, [seed], RIG.cameras(), truncation=1) for seed in AT_ONE_POSE])
 
 
 def frontal_targets(result: podia.Adaptation, recipe: Recipe) -> Tensor:

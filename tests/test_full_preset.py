@@ -1,4 +1,4 @@
-"""All seven stages at the published sizes, from a stand-in hub with the published layouts. Needs 20 GiB of memory."""
+"""All seven stages at the published sizes, from a stand-in hub with the published layouts. Fits in 24 GiB of memory."""
 
 import json
 import os
