@@ -112,7 +112,8 @@ def _check_generators(recipe: Recipe, models: Models) -> None:
         discriminator = Snapshot(models.discriminator.path).discriminator().config
         if discriminator.resolution != size:
             raise InputError(
-                f"It judges {discriminator.resolution}-pixel images, but models.source makes {size}-pixel ones."
+                f"It judges {discriminator.resolution}-pixel images, but models.source makes {size}-pixel ones. "
+                'Set it to "" to use the discriminator that comes with the source.'
             )
     recipe.finetune.require_whole_groups(discriminator)
 

@@ -100,10 +100,8 @@ class Store:
 
     def publish(self, manifest: Manifest, replace: bool = False) -> Manifest:
         """Makes an entry count, and returns it: ours, or that of another attempt that finished first."""
-        path, text = (
-            f"{manifest.spec.address}/{MANIFEST}",
-            manifest.model_dump_json(indent=1, exclude_none=True).encode(),
-        )
+        path = f"{manifest.spec.address}/{MANIFEST}"
+        text = manifest.model_dump_json(indent=1, exclude_none=True).encode()
         if not replace:
             self.fs.makedirs(self._locate(manifest.spec.address), exist_ok=True)
             with suppress(FileExistsError):

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from textwrap import indent
 
 from prefect.artifacts import create_markdown_artifact
 
@@ -21,13 +20,7 @@ def publish_artifact(store: Store, spec: Spec, output: Output) -> None:
     sections = [
         f"# {output.name} ({output.status})",
         f"![{output.name}](data:image/jpeg;base64,{picture})",
-        "\n".join(
-            [
-                "| figure | value |",
-                "| --- | --- |",
-                *(f"| {k} | {v} |" for k, v in (numbers | {"seconds": output.seconds}).items()),
-            ]
-        ),
+        _table(numbers | {"seconds": output.seconds}),
         _verbatim(details | {"files": output.uri, "licences": output.licences}),
         "## Settings",
         _verbatim(spec.config),
@@ -35,8 +28,10 @@ def publish_artifact(store: Store, spec: Spec, output: Output) -> None:
     create_markdown_artifact("\n\n".join(sections), key=output.name)
 
 
+def _table(numbers: dict[str, float]) -> str:
+    return "\n".join(["| figure | value |", "| --- | --- |", *(f"| {name} | {x} |" for name, x in numbers.items())])
+
+
 def _verbatim(values: dict[str, object]) -> str:
     """An indented code block, which no text inside can close."""
-    return indent(
-        "\n".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in values.items()), "    "
-    )
+    return "\n".join(f"    {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())

@@ -61,23 +61,15 @@ def pairs(
     def new_identities(series: str, model: Model, caption: str, ids: range, rows: list[Row]) -> list[Row]:
         """The same yaw and pitch, but about this generator's own pivot."""
         yaw, pitch = (torch.tensor([row[angle] for row in rows]) for angle in ("yaw", "pitch"))
-        cameras, seeds = (
-            network(model.path).config.rig.cameras(yaw, pitch),
-            identity_seeds(config.seed, f"pairs/{series}", ids),
-        )
-        return [
-            {"image": image, "text": caption}
-            for image in portraits(network(model.path), seeds, cameras, config.truncation)
-        ]
+        maker, seeds = network(model.path), identity_seeds(config.seed, f"pairs/{series}", ids)
+        images = portraits(maker, seeds, maker.config.rig.cameras(yaw, pitch), config.truncation)
+        return [{"image": image, "text": caption} for image in images]
 
     def translations(series: str, prompts: Sequence[str], turn: int, ids: range, rows: list[Row]) -> list[Row]:
         texts = [prompts[(row + turn) % len(prompts)] for row in ids]
-        images = translator()(
-            from_bytes(stack_pictures(row["image"] for row in rows)),
-            texts,
-            row_streams(config.seed, f"pairs/{series}", ids),
-        )
-        return [{"image": image, "text": text} for image, text in zip(to_pictures(images), texts, strict=True)]
+        originals = from_bytes(stack_pictures(row["image"] for row in rows))
+        images = to_pictures(translator()(originals, texts, row_streams(config.seed, f"pairs/{series}", ids)))
+        return [{"image": image, "text": text} for image, text in zip(images, texts, strict=True)]
 
     shown = [job.first_pictures(sources.files)]
     for name, model, domain in (("source", generator, config.source), ("other", other_generator, config.other)):

@@ -50,10 +50,8 @@ class Snapshot:
                 settings, tensors = self._saved("generator")
                 config = GeneratorConfig.model_validate(settings)
             else:
-                config, tensors = (
-                    nvidia.generator_config(self._pickled["G_ema"]),
-                    nvidia.weights(self._pickled["G_ema"]),
-                )
+                config = nvidia.generator_config(self._pickled["G_ema"])
+                tensors = nvidia.weights(self._pickled["G_ema"])
             config = config.model_copy(update={"plane_axes": plane_axes or config.plane_axes})
             return place(_assemble(Generator, config, tensors), device)
 

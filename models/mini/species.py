@@ -141,10 +141,8 @@ def pig(t: Traits) -> Anatomy:
 
 
 def sheep(t: Traits) -> Anatomy:
-    face, wool = (
-        _mix((0.16, 0.14, 0.15), (0.5, 0.42, 0.36), t.tone),
-        _mix((0.78, 0.72, 0.6), (0.9, 0.9, 0.88), t.accent),
-    )
+    face = _mix((0.16, 0.14, 0.15), (0.5, 0.42, 0.36), t.tone)
+    wool = _mix((0.78, 0.72, 0.6), (0.9, 0.9, 0.88), t.accent)
     return [
         Blob((0, 0.1, -0.2), (0.55, 0.55, 0.45), wool),
         Blob((0, -0.08, 0.3), (0.29, 0.32, 0.45 + 0.06 * t.snout), face, pitch=35),
