@@ -3,13 +3,13 @@
 import torch
 
 from podia.models.depth import depth_condition, depth_from_pictures
-from podia.models.diffusion.autoencoder import Autoencoder
+from podia.models.diffusion.autoencoder import Autoencoder, row_noise
 from podia.models.diffusion.denoiser import Denoiser
 from podia.models.diffusion.folders import DEPTH_GUIDED_PARTS, copy_parts, save_half, write_index
 from podia.models.diffusion.ppd import EncodedPairs, PpdConfig, ppd_trainer
 from podia.models.diffusion.sampler import SamplingConfig, Translator
 from podia.models.images import from_bytes, require_usable, stack_pictures, to_pictures
-from podia.models.seeding import stream
+from podia.models.seeding import row_streams, stream
 from podia.storage.manifest import Figures
 from podia.tasks.job import SHOWN, Job
 from podia.tasks.progress import progress
@@ -57,7 +57,7 @@ def _show(job: Job, translator: Translator, pairs: EncodedPairs) -> None:
     rows = torch.randperm(len(pairs.texts), generator=stream("preview"))[:SHOWN]
     samples = []
     for part in rows.split(job.batch.diffusion):
-        noise = torch.randn(pairs.latents[part].shape, generator=stream("preview", int(part[0]))).to(job.device)
+        noise = row_noise(pairs.latents[part], row_streams(0, "preview", part.tolist())).to(job.device)
         depth = pairs.depths[pairs.sources[part]].to(job.device)
         latents = translator.sample(torch.zeros_like(noise), noise, [pairs.texts[row] for row in part], depth)
         samples += to_pictures(require_usable(translator.autoencoder.decode(latents), "The trained model"))

@@ -159,6 +159,12 @@ def test_forcing_a_stage_gives_the_same_bytes(store):
     assert ran(adapt(store, force=["ppd", "finetune"])) == ["ppd", "finetune"]
 
 
+def test_the_batch_size_leaves_ppds_preview_alone(store, first):
+    again = adapt(store, changes={"batch.diffusion": 3}, force=["ppd"], preview=True)
+    before, after = (np.asarray(Image.open(files(result, "ppd")["preview.png"]), int) for result in (first[1], again))
+    assert np.abs(before - after).max() <= 2
+
+
 def test_more_rows_reuse_shards_and_the_batch_size_leaves_rows_alone(store, first):
     fewer = adapt(store, changes={"render.count": 101}, preview=True)
     shard = files(fewer, "render")["rows-00000.parquet"]
