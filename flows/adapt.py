@@ -6,7 +6,6 @@ from prefect import flow
 
 from podia.flows.plan import Plan, make_plan
 from podia.flows.recipe import Recipe
-from podia.flows.runtime import require_lasting_store
 from podia.presets import read_settings, validate
 from podia.tasks.depth import depth
 from podia.tasks.export import export
@@ -60,6 +59,5 @@ def adapt(
     force: tuple[str, ...] = (),
 ) -> list[Output]:
     """Adapts the source generator to a prompt. `settings` has dotted keys, such as {"finetune.kimg": 20}."""
-    require_lasting_store(store)
     recipe = validate(Recipe, read_settings(preset, overrides=settings))
     return stages(make_plan(recipe, prompt, subclasses, debias, preview, store, device or None, force))

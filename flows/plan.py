@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
+from prefect.runtime import deployment
 
 from podia.config import Config
 from podia.errors import InputError
@@ -67,17 +69,25 @@ def make_plan(
     if preview:
         few = recipe.synthesize.model_copy(update={"count": min(SHOWN, recipe.synthesize.count)})
         recipe = recipe.model_copy(update={"synthesize": few})
-    store = store or os.environ.get("PODIA_STORE") or str(sources.home() / "store")
-    if (opened := Store(store)).is_local:
-        store = opened.uri()
+    store = _locate_store(store)
     if not dry_run:
-        opened.require_writable()
+        Store(store).require_writable()
     models = _resolve(recipe, download=not dry_run)
     if not dry_run:
         _check_generators(recipe, models)
         _check_diffusion(recipe, models, texts)
     run = Run(store=store, device=str(chosen), batch=recipe.batch, force=tuple(force), dry_run=dry_run)
     return Plan(prompt=prompt, texts=texts, preview=preview, recipe=recipe, models=models, run=run)
+
+
+def _locate_store(given: str | None) -> str:
+    """A URL or an absolute path."""
+    url = given or os.environ.get("PODIA_STORE") or str(sources.home() / "store")
+    # A worker runs a flow in a temporary folder, and would delete a relative store along with it.
+    if deployment.id and "://" not in url and not Path(url).expanduser().is_absolute():
+        raise InputError(f"The store {url!r} is a relative path. A deployment needs an absolute path or a URL.")
+    store = Store(url)
+    return store.uri() if store.is_local else url
 
 
 @contextmanager
@@ -104,12 +114,13 @@ def _resolve(recipe: Recipe, download: bool) -> Models:
 
 
 def _check_generators(recipe: Recipe, models: Models) -> None:
+    snapshot = cache(Snapshot)  # the source and its discriminator are usually one pickle
     with _blaming("models.source"):
-        size = Snapshot(models.source.path).generator().config.upsampler.output_resolution
+        size = snapshot(models.source.path).generator().config.upsampler.output_resolution
     with _blaming("models.other"):
-        Snapshot(models.other.path).generator()
+        snapshot(models.other.path).generator()
     with _blaming("models.discriminator"):
-        discriminator = Snapshot(models.discriminator.path).discriminator().config
+        discriminator = snapshot(models.discriminator.path).discriminator().config
         if discriminator.resolution != size:
             raise InputError(
                 f"It judges {discriminator.resolution}-pixel images, but models.source makes {size}-pixel ones. "

@@ -1,12 +1,10 @@
-"""Running flows well from a script or under a worker."""
+"""Running a flow from a script."""
 
-import os
 import time
-from pathlib import Path
 
 from prefect import Flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
-from prefect.runtime import deployment
+from prefect.client.schemas.objects import State, TaskRun
 from prefect.settings import PREFECT_API_URL
 
 from podia.errors import InputError
@@ -27,27 +25,16 @@ def run_flow(flow: Flow[[Plan], list[Output]], plan: Plan) -> list[Output]:
                 f"No Prefect server answers at PREFECT_API_URL ({error}). Start it, or unset the variable."
             )
         state = flow(plan, return_state=True)
-        outputs = state.result(raise_on_failure=False)
         this_run = FlowRunFilter(id=FlowRunFilterId(any_=[state.state_details.flow_run_id]))
         deadline = time.monotonic() + RECORDING_SECONDS
-        while time.monotonic() < deadline:
-            ended = [
-                run.state
-                for run in client.read_task_runs(flow_run_filter=this_run)
-                if run.state and run.state.is_final()
-            ]
-            if (
-                len(ended) == len(outputs)
-                if isinstance(outputs, list)
-                else not all(end.is_completed() for end in ended)
-            ):
-                break
+        while time.monotonic() < deadline and not _all_recorded(state, client.read_task_runs(flow_run_filter=this_run)):
             time.sleep(0.2)
     return state.result()
 
 
-def require_lasting_store(store: str) -> None:
-    """A worker runs a flow in a temporary folder, and would delete a relative store along with it."""
-    store = store or os.environ.get("PODIA_STORE", "")
-    if deployment.id and store and "://" not in store and not Path(store).expanduser().is_absolute():
-        raise InputError(f"The store {store!r} is a relative path. A deployment needs an absolute path or a URL.")
+def _all_recorded(flow_state: State[list[Output]], tasks: list[TaskRun]) -> bool:
+    """A completed flow has a task for each output, and a failed one ends with the task that failed."""
+    ended = [task.state for task in tasks if task.state and task.state.is_final()]
+    if flow_state.is_completed():
+        return len(ended) == len(flow_state.result())
+    return not all(state.is_completed() for state in ended)

@@ -16,12 +16,17 @@ for _library in (diffusers, transformers):
     _library.utils.logging.disable_progress_bar()
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The files that a model is read from: the half-precision ones, if it has any."""
+    return list(folder.glob("*.fp16.safetensors")) or list(folder.glob("*.safetensors"))
+
+
 def load_pretrained(model_class: Any, folder: Path, device: torch.device) -> Any:
-    """The frozen float32 model in `folder`, from its half-precision file if it has one."""
+    """The frozen float32 model in `folder`."""
     try:
         model, report = model_class.from_pretrained(
             folder,
-            variant="fp16" if any(folder.glob("*.fp16.safetensors")) else None,
+            variant="fp16" if any(".fp16" in file.suffixes for file in weight_files(folder)) else None,
             use_safetensors=True,
             local_files_only=True,
             output_loading_info=True,

@@ -23,23 +23,27 @@ LEAST_COVERAGE = 0.01  # of the frame
 @stage(version=1)
 def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model, discriminator: Model) -> Figures:
     """Trains the source generator adversarially on the target set."""
-    pixels, cameras = zip(
-        *((stack_pictures([row["image"]]), row["camera"]) for row in job.rows(targets.files)), strict=True
-    )
+    pixels, cameras = _read_targets(job, targets)
     critic = Snapshot(discriminator.path).discriminator(job.device)
     if config.fresh_discriminator:
         critic = _fresh(critic.config, config.seed, job.device)
     source = Snapshot(generator.path).generator(job.device)
-    finetuner = Finetuner(config, source, critic, torch.cat(pixels), torch.tensor(cameras), job.batch.finetune)
+    finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch.finetune)
     figures = job.train(finetuner, config.steps, config.seed)
     if (loss := max(figures["generator"], figures["discriminator"])) > LARGEST_FINAL_LOSS:
         raise DivergedError(
             f"Training diverged: it ended with an adversarial loss of {loss:.3g}. Try a lower learning_rate."
         )
-    _inspect(job, finetuner.average, torch.tensor(cameras[:SHOWN]))
+    _inspect(job, finetuner.average, cameras[:SHOWN])
     save_network(finetuner.average, job.folder)
     save_network(critic, job.folder)
     return figures
+
+
+def _read_targets(job: Job, targets: Output) -> tuple[torch.Tensor, torch.Tensor]:
+    """Bytes [N, 3, R, R] and cameras [N, 25]."""
+    rows = list(job.rows(targets.files))
+    return stack_pictures(row["image"] for row in rows), torch.tensor([row["camera"] for row in rows])
 
 
 def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Discriminator:

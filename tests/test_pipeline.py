@@ -222,6 +222,12 @@ def test_a_store_that_is_not_a_folder_gives_the_same_results(first, tmp_path):
     assert podia.load_generator(adapt("memory://podia-store", dry_run=True).generator).config.z_dim == 16
 
 
+def test_a_deployment_refuses_a_relative_store(monkeypatch):
+    monkeypatch.setenv("PREFECT__RUNTIME__DEPLOYMENT__ID", "0")
+    with pytest.raises(podia.InputError, match="relative path"):
+        adapt("store", dry_run=True)
+
+
 def test_the_deployments_name_a_flow_that_takes_their_parameters(store):
     deployments = yaml.safe_load((Path(__file__).parents[1] / "prefect.yaml").read_text())["deployments"]
     flows = {item["name"]: (load_flow_from_entrypoint(item["entrypoint"]), item["parameters"]) for item in deployments}

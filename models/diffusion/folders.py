@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from podia.errors import InputError
-from podia.models.pretrained import read_config
+from podia.models.pretrained import read_config, weight_files
 
 # The subfolders that podia reads, and whether each holds weights. PPD learns in the general model's latent space,
 # so the two agree at the handover whatever VAE the depth-guided folder has.
@@ -28,18 +28,14 @@ _CLASSES = {
 }
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return list(folder.glob("*.fp16.safetensors")) or list(folder.glob("*.safetensors"))
-
-
 def require_complete(folder: Path, takes_depth: bool) -> None:
     """Checks what can be checked without loading the weights."""
     for part, has_weights in (DEPTH_GUIDED_PARTS if takes_depth else GENERAL_PARTS).items():
         if not any((folder / part).glob("*.json")):
             raise InputError(f"{folder} has no {part}/, so it is not a whole diffusers folder.")
-        if has_weights and not _weight_files(folder / part):
+        if has_weights and not weight_files(folder / part):
             raise InputError(f"{folder / part} has no .safetensors file. Other formats can run code, and are not read.")
-        for file in _weight_files(folder / part):
+        for file in weight_files(folder / part):
             try:
                 safe_open(file, "pt")
             except SafetensorError as error:
@@ -64,7 +60,7 @@ def copy_parts(source: Path, parts: Iterable[str], folder: Path) -> None:
     for part in parts:
         files = [file for file in (source / part).iterdir() if file.suffix in (".json", ".txt")]
         (folder / part).mkdir(parents=True, exist_ok=True)
-        for file in files + _weight_files(source / part):
+        for file in files + weight_files(source / part):
             shutil.copyfile(file, folder / part / file.name.replace(".fp16", ""))
 
 
