@@ -10,7 +10,7 @@ from torch.nn.functional import interpolate
 from transformers import DPTForDepthEstimation, DPTImageProcessor
 
 from podia.errors import DivergedError
-from podia.models.devices import mixed_precision
+from podia.models.devices import mixed_precision, upload
 from podia.models.pretrained import load_pretrained
 
 _WHITE = 2**16 - 1
@@ -29,7 +29,7 @@ class DepthEstimator:
         """Inverse depth [N, 1, h, w], at the network's own size, of bytes [N, 3, H, W]."""
         inputs = self.processor(images=list(pixels), return_tensors="pt").pixel_values
         with mixed_precision(self.device):
-            depth: Tensor = self.network(inputs.to(self.device)).predicted_depth[:, None].float()
+            depth: Tensor = self.network(upload(inputs, self.device)).predicted_depth[:, None].float()
         if not depth.isfinite().all():
             raise DivergedError("The depth network produced NaN or infinite values.")
         return depth

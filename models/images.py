@@ -1,6 +1,6 @@
 """Between the models' images, [N, 3, H, W] in [-1, 1], and pictures of bytes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from podia.errors import DivergedError
+from podia.models.devices import download
 
 BLANK_RANGE = 8 / 255  # four grey levels
 
@@ -36,14 +37,22 @@ def resize(images: Tensor, size: int, antialias: bool = True) -> Tensor:
     return interpolate(images, (size, size), mode="bilinear", antialias=antialias and size < images.shape[-1])
 
 
-def require_usable(images: Tensor, maker: str) -> Tensor:
-    """Returns the images if all are finite and none is of one colour."""
-    if not images.isfinite().all():
-        raise DivergedError(f"{maker} produced an image with NaN or infinite values.")
+def usable_pictures(images: Tensor, maker: str) -> Iterator[Image.Image]:
+    """The pictures, if all are finite and none is of one colour. Only whoever reads them waits for the GPU."""
     shown = images.clamp(-1, 1)
-    if ((shown.amax((2, 3)) - shown.amin((2, 3))).amax(1) < BLANK_RANGE).any():
-        raise DivergedError(f"{maker} produced a blank image.")
-    return images
+    contrast = (shown.amax((2, 3)) - shown.amin((2, 3))).amax(1)
+    verdict = download(torch.stack([images.isfinite().all(), contrast.min() >= BLANK_RANGE]))
+    pixels = download(to_bytes(images).permute(0, 2, 3, 1).contiguous())
+
+    def read() -> Iterator[Image.Image]:
+        finite, varied = verdict()
+        if not (finite and varied):
+            raise DivergedError(
+                f"{maker} produced {'a blank image' if finite else 'an image with NaN or infinite values'}."
+            )
+        yield from map(Image.fromarray, pixels().numpy())
+
+    return read()
 
 
 def contact_sheet(rows: Sequence[Sequence[Image.Image]], tile: int) -> Image.Image:

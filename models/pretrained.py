@@ -23,11 +23,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 def load_pretrained(model_class: Any, folder: Path, device: torch.device) -> Any:
     """The frozen float32 model in `folder`."""
+    half = any(".fp16" in file.suffixes for file in weight_files(folder))
     try:
         model, report = model_class.from_pretrained(
             folder,
-            variant="fp16" if any(".fp16" in file.suffixes for file in weight_files(folder)) else None,
+            variant="fp16" if half else None,
             use_safetensors=True,
+            dtype=torch.float16 if half else torch.float32,  # as stored, so that the device does the widening
             local_files_only=True,
             output_loading_info=True,
         )
@@ -35,8 +37,7 @@ def load_pretrained(model_class: Any, folder: Path, device: torch.device) -> Any
         raise InputError(f"Cannot load the model in {folder}: {str(error).strip().splitlines()[0]}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model in {folder} lacks {len(missing)} tensors, such as {missing[0]}.")
-    # Not .float(), on which diffusers warns about modules that this model does not have.
-    return place(torch.nn.Module.float(model), device).eval().requires_grad_(False)
+    return place(model, device).eval().requires_grad_(False)
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:

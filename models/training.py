@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from podia.errors import DivergedError, InputError
+from podia.models.replay import Replay
 from podia.models.seeding import seeded
 
 CHECKPOINT_FORMAT = "1"
@@ -89,7 +90,7 @@ def save_checkpoint(path: Path, parts: Parts, step: int, history: History) -> No
                 f"{i}.{name}": value for i, slots in part.state_dict()["state"].items() for name, value in slots.items()
             }
         )
-        tensors |= {f"{part_name}/{name}": value.cpu().contiguous() for name, value in state.items()}
+        tensors |= {f"{part_name}/{name}": value.contiguous().cpu() for name, value in state.items()}
     save_file(tensors, path, {"format": CHECKPOINT_FORMAT, "step": str(step)})
 
 
@@ -134,27 +135,33 @@ def scale_rate(optimiser: Optimizer, factor: float) -> None:
 
 
 class Descent:
-    """Trains one module on one loss."""
+    """Trains one module on one loss, of the tensors that `draw` gives for each step. On a GPU they must be all that
+    the loss depends on, because its kernels are replayed."""
 
     def __init__(
         self,
         module: nn.Module,
-        loss: Callable[[int], Tensor],
+        loss: Callable[..., Tensor],
         optimisers: Sequence[Optimizer],
         schedule: Callable[[int], float] = lambda index: 1.0,
+        draw: Callable[[int], Sequence[Tensor]] = lambda index: (),
     ) -> None:
-        self.module, self.loss, self.optimisers, self.schedule = module, loss, optimisers, schedule
+        def differentiate(*batch: Tensor) -> Tensor:
+            module.zero_grad()
+            (value := loss(*batch)).backward()
+            nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
+            return value.detach()
+
+        self.module, self.optimisers, self.schedule = module, optimisers, schedule
+        self.draw, self.differentiate = draw, Replay(differentiate)
 
     @property
     def parts(self) -> Parts:
         return {"module": self.module} | {f"optimiser{i}": optimiser for i, optimiser in enumerate(self.optimisers)}
 
     def step(self, index: int) -> dict[str, Tensor]:
-        loss = self.loss(index)
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.module.parameters(), 1.0, foreach=True)
+        loss = self.differentiate(*self.draw(index))
         for optimiser in self.optimisers:
             scale_rate(optimiser, self.schedule(index))
             optimiser.step()
-        self.module.zero_grad()
         return {"loss": loss}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from podia.config import Config
+from podia.models.kernels import twin_of
 
 SURFACE_DENSITY = 10.0  # the raw density at which EG3D draws its surfaces
 
@@ -71,10 +72,16 @@ def composite(depths: Tensor, density: Tensor, colours: list[Tensor]) -> Composi
     # An interval's weight is shared by its two ends. Unsorting the weights saves sorting the far larger colours.
     weights = torch.zeros_like(depths).scatter(-1, order, _midpoints(pad(intervals, (1, 1))))
     pieces = weights.split([colour.shape[-1] for colour in colours], -1)
-    first, *others = ((colour * piece[:, None]).sum(-1) for colour, piece in zip(colours, pieces, strict=True))
+    first, *others = map(blend, colours, pieces)
     opacity = weights.sum(-1)
     depth = torch.where(opacity > 1e-6, (weights * depths).sum(-1) / opacity.clamp_min(1e-6), ordered[..., -1])
     return Composite(sum(others, first), opacity, depth)
+
+
+@twin_of("blend")
+def blend(colour: Tensor, weights: Tensor) -> Tensor:
+    """Colours [N, F, R, S] and weights [N, R, S] to their sum [N, F, R] along each ray."""
+    return (colour * weights[:, None]).sum(-1)
 
 
 def _midpoints(x: Tensor) -> Tensor:

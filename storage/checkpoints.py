@@ -1,6 +1,8 @@
 """The latest checkpoint of a stage that is still training."""
 
+import operator
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,8 +14,9 @@ _NAME = "checkpoint.safetensors"
 
 
 class StoredCheckpoints:
-    def __init__(self, store: Store, spec: Spec) -> None:
-        self.store = store
+    def __init__(self, store: Store, spec: Spec, start: Callable[..., None] = operator.call) -> None:
+        """`start` runs each upload, and may do so in the background."""
+        self.store, self.start = store, start
         self.spec = spec.model_copy(update={"stage": f"{spec.stage}/checkpoints"})
 
     def load(self, read: Callable[[Path], T]) -> T | None:
@@ -23,13 +26,18 @@ class StoredCheckpoints:
             return read(folder / _NAME)
 
     def save(self, write: Callable[[Path], None]) -> None:
-        """The previous checkpoint goes only once the new one counts."""
-        previous = self.store.manifest(self.spec.address)
-        with scratch_folder() as folder:
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(scratch_folder())
             write(folder / _NAME)
-            latest = self.store.save(self.spec, folder, replace=True)
+            self.start(self._publish, folder, cleanup.pop_all())
+
+    def _publish(self, folder: Path, cleanup: ExitStack) -> None:
+        """The previous checkpoint goes only once the new one counts."""
+        with cleanup:
+            previous = self.store.manifest(self.spec.address)
+            latest = self.store.save(self.spec, folder, replace=True).files[_NAME]
         for file in previous.files.values() if previous else ():
-            if file not in latest.files.values() and file.path.startswith(f"{self.spec.address}/"):
+            if file.path != latest.path and file.path.startswith(f"{self.spec.address}/"):
                 self.store.remove(file.path)
 
     def clear(self) -> None:

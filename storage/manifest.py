@@ -44,6 +44,7 @@ class File(BaseModel):
     size: int
     sha256: str
     rows: int | None = None  # of a shard
+    stamp: str | None = None  # of the file system's record of it, such as its time or ETag, when it was written
 
 
 class Manifest(BaseModel):

@@ -2,14 +2,15 @@
 
 import io
 import json
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+
+from podia.storage.background import in_threads
 
 SHARD_ROWS = 100
 
@@ -26,6 +27,11 @@ def shard_name(rows: range, series: str = "rows") -> str:
     return f"{series}-{rows.start // SHARD_ROWS:05d}.parquet"
 
 
+def rows_of(**columns: Iterable[Any]) -> Iterator[Row]:
+    """Reads each column only as the rows are read."""
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+
 def encode_picture(picture: Image.Image, form: str = "PNG", **options: Any) -> bytes:
     buffer = io.BytesIO()
     picture.save(buffer, form, **options)
@@ -33,23 +39,25 @@ def encode_picture(picture: Image.Image, form: str = "PNG", **options: Any) -> b
 
 
 def decode_picture(data: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(data), formats=["PNG"])
+    picture = Image.open(io.BytesIO(data), formats=["PNG"])
+    picture.load()
+    return picture
 
 
 def write_shard(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     rows = list(rows)
     columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
     images = [name for name, value in rows[0].items() if isinstance(value, Image.Image)]
-    with ThreadPoolExecutor() as pool:
-        for name in images:
-            encoded = pool.map(lambda picture: encode_picture(picture, compress_level=1), columns[name])
-            columns[name] = pa.array([{"bytes": data, "path": None} for data in encoded], _IMAGE)
+    for name in images:
+        encoded = in_threads(lambda picture: encode_picture(picture, compress_level=1), columns[name])
+        columns[name] = pa.array([{"bytes": data, "path": None} for data in encoded], _IMAGE)
     features = {name: {"_type": "Image"} for name in images}
     pq.write_table(pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), path)
 
 
-def read_shard(data: bytes) -> list[Row]:
-    """A picture's pixels are decoded when first used."""
-    table = pq.ParquetFile(pa.BufferReader(data)).read()
+def read_shard(data: bytes, count: int = SHARD_ROWS) -> list[Row]:
+    table = pq.ParquetFile(pa.BufferReader(data)).read()[:count]
     images = [field.name for field in table.schema if field.type == _IMAGE]
-    return [row | {name: decode_picture(row[name]["bytes"]) for name in images} for row in table.to_pylist()]
+    return in_threads(
+        lambda row: row | {name: decode_picture(row[name]["bytes"]) for name in images}, table.to_pylist()
+    )

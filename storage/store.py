@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -14,10 +13,12 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from podia.errors import InputError, PodiaError
+from podia.storage.background import in_threads
 from podia.storage.keys import key_of, sha256_of
 from podia.storage.manifest import FORMAT, File, Manifest, Spec
 
 MANIFEST = "manifest.json"
+_CHANGE_MARKS = ("ETag", "etag", "mtime", "created")  # what one file system or another changes at every write
 
 
 class Store:
@@ -63,31 +64,37 @@ class Store:
     def find(self, spec: Spec) -> Manifest | None:
         """The finished entry for `spec`, if every file of it is whole."""
         manifest = self.manifest(spec.address)
-        return (
-            manifest
-            if manifest and manifest.spec == spec and all(map(self.is_whole, manifest.files.values()))
-            else None
-        )
+        if manifest and manifest.spec == spec and all(in_threads(self.is_whole, manifest.files.values())):
+            return manifest
+        return None
 
     def is_whole(self, file: File) -> bool:
+        """A file that nothing has touched is not read: the shared stages hold gigabytes that a prompt never needs."""
         try:
+            if file.stamp and file.stamp == self._stamp(file.path):
+                return True
             with self.fs.open(self._locate(file.path), "rb") as stream:
                 return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
         except FileNotFoundError:
             return False
 
+    def _stamp(self, path: str) -> str | None:
+        record = self.fs.info(self._locate(path))
+        marks = [str(record[name]) for name in _CHANGE_MARKS if record.get(name)]
+        return key_of([record["size"], *marks]) if marks else None
+
     def upload(self, address: str, folder: Path) -> dict[str, File]:
         """Copies a folder's files into an entry. They go under their joint digest, so two attempts cannot mix."""
-        paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-        digests = {name: sha256_of(path) for name, path in paths.items()}
-        files = {}
-        for name, path in paths.items():
-            files[name] = File(
-                path=f"{address}/{key_of(digests)}/{name}", size=path.stat().st_size, sha256=digests[name]
-            )
-            with self._whole_or_nothing(files[name].path) as partial:
-                self.fs.put_file(str(path), partial)
-        return files
+        names = [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
+        digests = dict(zip(names, in_threads(lambda name: sha256_of(folder / name), names), strict=True))
+
+        def put(name: str) -> File:
+            path = f"{address}/{key_of(digests)}/{name}"
+            with self._whole_or_nothing(path) as partial:
+                self.fs.put_file(str(folder / name), partial)
+            return File(path=path, size=(folder / name).stat().st_size, sha256=digests[name], stamp=self._stamp(path))
+
+        return dict(zip(names, in_threads(put, names), strict=True))
 
     @contextmanager
     def _whole_or_nothing(self, path: str) -> Iterator[str]:
@@ -119,18 +126,26 @@ class Store:
 
     def read(self, file: File) -> bytes:
         data: bytes = self.fs.cat_file(self._locate(file.path))
-        if hashlib.sha256(data).hexdigest() != file.sha256:
-            raise PodiaError(
-                f"{self.uri(file.path)} was damaged during the run. Run the same command to make it again."
-            )
+        self._require_digest(file, hashlib.sha256(data).hexdigest())
         return data
 
     def download(self, files: Mapping[str, File], folder: Path) -> None:
         """Copies files into a local folder, each under its name."""
-        for name, file in files.items():
+
+        def get(name: str) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with self.fs.open(self._locate(file.path), "rb") as source, (folder / name).open("wb") as target:
-                shutil.copyfileobj(source, target, 2**24)
+            digest = hashlib.sha256()
+            with self.fs.open(self._locate(files[name].path), "rb") as source, (folder / name).open("wb") as target:
+                while block := source.read(2**24):
+                    digest.update(block)
+                    target.write(block)
+            self._require_digest(files[name], digest.hexdigest())
+
+        in_threads(get, files)
+
+    def _require_digest(self, file: File, found: str) -> None:
+        if found != file.sha256:
+            raise PodiaError(f"{self.uri(file.path)} is damaged. Delete it, and the same command will make it again.")
 
     @contextmanager
     def local_copy(self, files: Mapping[str, File]) -> Iterator[Path]:

@@ -1,6 +1,9 @@
 """Stage 6: the adapted generator."""
 
+from functools import cache
+
 import torch
+from PIL.Image import Image
 
 from podia.errors import DivergedError
 from podia.models.devices import place
@@ -9,7 +12,7 @@ from podia.models.eg3d.files import Snapshot, save_network
 from podia.models.eg3d.finetune import FinetuneConfig, Finetuner
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.views import Subject
-from podia.models.images import require_usable, stack_pictures, to_pictures
+from podia.models.images import stack_pictures, usable_pictures
 from podia.models.seeding import seeded
 from podia.storage.manifest import Figures
 from podia.tasks.job import SHOWN, Job
@@ -24,11 +27,12 @@ LEAST_COVERAGE = 0.01  # of the frame
 def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model, discriminator: Model) -> Figures:
     """Trains the source generator adversarially on the target set."""
     pixels, cameras = _read_targets(job, targets)
-    critic = Snapshot(discriminator.path).discriminator(job.device)
+    snapshot = cache(Snapshot)  # the two are usually one pickle
+    critic = snapshot(discriminator.path).discriminator(job.device)
     if config.fresh_discriminator:
         critic = _fresh(critic.config, config.seed, job.device)
-    source = Snapshot(generator.path).generator(job.device)
-    finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch.finetune)
+    source = snapshot(generator.path).generator(job.device)
+    finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch("finetune").size)
     figures = job.train(finetuner, config.steps, config.seed)
     if (loss := max(figures["generator"], figures["discriminator"])) > LARGEST_FINAL_LOSS:
         raise DivergedError(
@@ -42,8 +46,11 @@ def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model
 
 def _read_targets(job: Job, targets: Output) -> tuple[torch.Tensor, torch.Tensor]:
     """Bytes [N, 3, R, R] and cameras [N, 25]."""
-    rows = list(job.rows(targets.files))
-    return stack_pictures(row["image"] for row in rows), torch.tensor([row["camera"] for row in rows])
+    pixels, cameras = [], []
+    for rows in job.read(targets.files):
+        pixels.append(stack_pictures(row["image"] for row in rows))
+        cameras += [row["camera"] for row in rows]
+    return torch.cat(pixels), torch.tensor(cameras)
 
 
 def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Discriminator:
@@ -54,13 +61,13 @@ def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Disc
 @torch.no_grad()
 def _inspect(job: Job, generator: Generator, cameras: torch.Tensor) -> None:
     """Shows a few identities above their shapes. A generator that has gone blank or empty fails the stage."""
-    pictures, shapes = [], []
+    pictures: list[Image] = []
+    shapes = []
     for seed, camera in enumerate(cameras.split(1)):
         subject = Subject(generator, seed)
         rendering = generator.view(subject.field, subject.ws, camera)
-        require_usable(rendering.image, "Training diverged: the generator")
+        pictures += usable_pictures(rendering.image, "Training diverged: the generator")
         if rendering.opacity.mean() < LEAST_COVERAGE:
             raise DivergedError("Training diverged: the generator's volume is empty. Try a lower learning_rate.")
-        pictures += to_pictures(rendering.image)
         shapes.append(next(subject.shapes(camera)))
     job.show(pictures, shapes)

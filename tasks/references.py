@@ -11,14 +11,24 @@ from podia.storage.shards import shard_name, shard_ranges
 
 PREVIEW = "preview.png"
 
+Work = Literal["render", "depth", "diffusion", "finetune"]
+_ON_CPU: dict[Work, int] = {"render": 1, "depth": 4, "diffusion": 2, "finetune": 4}
+_ON_GPU: dict[Work, int] = {"render": 25, "depth": 25, "diffusion": 25, "finetune": 32}
+
 
 class BatchSizes(Config):
-    """How many rows go through a model at once. They change memory and speed, never a result or a key."""
+    """The most rows that go through a model at once. They change memory and speed, never a result or a key.
 
-    render: PositiveInt = 4
-    depth: PositiveInt = 8
-    diffusion: PositiveInt = 8
-    finetune: PositiveInt = 4
+    Those that are not set suit the device, and any is halved while a GPU's free memory is too little.
+    """
+
+    render: PositiveInt | None = None
+    depth: PositiveInt | None = None
+    diffusion: PositiveInt | None = None
+    finetune: PositiveInt | None = None
+
+    def of(self, work: Work, on_gpu: bool) -> int:
+        return getattr(self, work) or (_ON_GPU if on_gpu else _ON_CPU)[work]
 
 
 class Run(Config):

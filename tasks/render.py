@@ -14,10 +14,10 @@ from podia.models.cameras import PoseRange
 from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.views import TRUNCATION, render_seeds
-from podia.models.images import require_usable, to_pictures
+from podia.models.images import usable_pictures
 from podia.models.seeding import derive_seed, row_streams
 from podia.storage.manifest import Figures
-from podia.storage.shards import Row
+from podia.storage.shards import Row, rows_of
 from podia.tasks.job import Job
 from podia.tasks.references import Model
 from podia.tasks.stage import stage
@@ -41,16 +41,10 @@ def render(job: Job, config: RenderConfig, generator: Model) -> Figures:
         streams = row_streams(config.seed, "pose", ids)
         yaw, pitch = config.poses.angles(torch.stack([torch.rand(2, generator=stream) for stream in streams]))
         cameras, seeds = network().config.rig.cameras(yaw, pitch), identity_seeds(config.seed, "source", ids)
-        for i, picture in enumerate(portraits(network(), seeds, cameras, config.truncation)):
-            yield {
-                "image": picture,
-                "seed": seeds[i],
-                "yaw": float(yaw[i]),
-                "pitch": float(pitch[i]),
-                "camera": cameras[i].tolist(),
-            }
+        pictures = portraits(network(), seeds, cameras, config.truncation)
+        return rows_of(image=pictures, seed=seeds, yaw=yaw.tolist(), pitch=pitch.tolist(), camera=cameras.tolist())
 
-    job.make_rows(config.count, job.batch.render, make)
+    job.make_rows(config.count, "render", make)
     job.show(job.first_pictures(job.shards))
     return {"images": config.count}
 
@@ -60,5 +54,5 @@ def identity_seeds(seed: int, purpose: str, ids: range) -> list[int]:
     return [derive_seed(seed, purpose, row) % 2**32 for row in ids]
 
 
-def portraits(generator: Generator, seeds: Sequence[int], cameras: Tensor, truncation: float) -> list[Image.Image]:
-    return to_pictures(require_usable(render_seeds(generator, seeds, cameras, truncation), "The generator"))
+def portraits(generator: Generator, seeds: Sequence[int], cameras: Tensor, truncation: float) -> Iterator[Image.Image]:
+    return usable_pictures(render_seeds(generator, seeds, cameras, truncation), "The generator")

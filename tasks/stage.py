@@ -82,7 +82,7 @@ def _compute(run: Run, store: Store, spec: Spec, make: Callable[..., Figures], a
     with scratch_folder() as folder:
         job = Job(store, spec, torch.device(run.device), run.batch, forced, folder)
         figures = _releasing_models(spec.stage, partial(make, job, **arguments))
-        files = job.shards | store.upload(spec.address, folder)
+        files = dict(sorted(job.shards.items())) | store.upload(spec.address, folder)
     licences = sorted(
         {licence for value in arguments.values() if isinstance(value, Input) for licence in value.licences}
     )

@@ -9,7 +9,9 @@ from hypothesis import settings
 HOME = tempfile.mkdtemp(prefix="podia-tests-")
 for name in [name for name in os.environ if name.startswith("PREFECT_") or name == "PODIA_STORE"]:
     del os.environ[name]
-os.environ |= {"PREFECT_HOME": f"{HOME}/prefect", "PODIA_HOME": f"{HOME}/podia", "CUDA_VISIBLE_DEVICES": ""}
+os.environ |= {"PREFECT_HOME": f"{HOME}/prefect", "PODIA_HOME": f"{HOME}/podia"}
+if not os.environ.get("PODIA_TEST_GPU"):
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import podia.tasks  # noqa: E402, F401
 

@@ -5,16 +5,19 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+from unittest import mock
 
 import torch
 
-from podia.models.devices import CPU, place
+from podia.models import kernels
+from podia.models.devices import CPU, choose_device, place
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
 from podia.models.eg3d.generator import Generator, GeneratorConfig, UpsamplerConfig
 from podia.models.volume import Volume
 from podia.presets import FOLDER
 
 MINI = FOLDER / "mini"
+DEVICE = choose_device()
 
 # The mini preset with next to no work in each stage.
 QUICK = {
@@ -40,6 +43,16 @@ def set_options(settings):
 def run_podia(*arguments, **options):
     command = [sys.executable, "-m", "podia", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def kernels_on(enabled):
+    """Chooses between the kernels and their twins, whatever the device."""
+    return mock.patch.object(kernels, "runs_kernels", lambda device: enabled)
+
+
+def relative_error(actual, expected):
+    actual, expected = (x.detach().flatten().float().cpu() for x in (actual, expected))
+    return float((actual - expected).norm() / expected.norm().clamp_min(1e-20))
 
 
 def tiny_networks(seed=0):

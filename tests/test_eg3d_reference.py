@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from helpers import relative_error
 from reference import FULL, SMALL, augmentation, document, networks, pattern, values
 
 from podia.models.cameras import Rig, focal_from_fov, mirror
@@ -16,10 +17,6 @@ from podia.models.eg3d.losses import Distortion, density_roughness, looks_fake, 
 
 def close(actual, expected, tolerance):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
-
-
-def relative_error(actual, expected):
-    return float((actual.detach().flatten() - expected.flatten()).norm() / expected.norm().clamp_min(1e-20))
 
 
 @pytest.mark.parametrize("case", SMALL + FULL)

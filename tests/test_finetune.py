@@ -164,6 +164,7 @@ def test_every_epoch_visits_every_row_once():
 def test_a_step_in_bfloat16_follows_the_step_in_float32(monkeypatch):
     """The precision that GPUs train in, run here through the CPU's autocast."""
     exact = gradients_of_a_step(finetuner())
+    monkeypatch.setattr("podia.models.eg3d.generator.EXACT_UP_TO", 4)
     monkeypatch.setattr(finetune, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16))
     for expected, actual in zip(exact, gradients_of_a_step(finetuner()), strict=True):
         assert not torch.equal(actual, expected)

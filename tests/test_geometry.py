@@ -66,7 +66,7 @@ def test_nvidias_planes_are_xy_xz_and_zx(plane, expected):
             torch.eye(2), torch.full([2], 30.0), torch.eye(2)[[channel]], torch.tensor([-30.0])
         )
         density, _ = decode(
-            fold_planes(planes.view(1, 6, 16, 16), NVIDIA_PLANES), torch.tensor([[[0.1, 0.2, 0.3]]]), passes_through
+            torch.tensor([[[0.1, 0.2, 0.3]]]), fold_planes(planes.view(1, 6, 16, 16), NVIDIA_PLANES), passes_through
         )
         assert float(density) == pytest.approx(expected[channel], abs=1e-4)
 

@@ -18,7 +18,7 @@ from podia.models.diffusion.denoiser import Denoiser, Schedule
 from podia.models.diffusion.sampler import HandoverConfig, SamplingConfig, Translator
 from podia.models.diffusion.text import tokenize
 from podia.models.eg3d.views import render_seeds
-from podia.models.images import from_bytes, to_bytes, to_pictures
+from podia.models.images import from_bytes, to_bytes, to_pictures, usable_pictures
 from podia.models.seeding import row_streams
 
 GENERAL, DEPTH_GUIDED = MINI / "diffusion", MINI / "depth-diffusion"
@@ -119,7 +119,7 @@ def test_a_broken_image_is_never_returned(sources, bias, message):
     translator = Translator(Autoencoder(GENERAL, CPU), Denoiser.load(GENERAL, TEXTS, CPU), SamplingConfig(steps=2))
     translator.autoencoder.vae.decoder.conv_out.bias.fill_(bias)
     with pytest.raises(DivergedError, match=message):
-        translator(sources[0], TEXTS, row_streams(0, "test", range(3)))
+        next(usable_pictures(translator(sources[0], TEXTS, row_streams(0, "test", range(3))), "It"))
 
 
 def test_depth_is_large_when_near_and_survives_the_store(sources):

@@ -7,7 +7,8 @@ import torch
 from diffusers import AutoencoderKL
 from torch import Tensor
 
-from podia.models.devices import mixed_precision
+from podia.models.devices import mixed_precision, upload
+from podia.models.diffusion.streamlined import streamline
 from podia.models.images import resize
 from podia.models.pretrained import load_pretrained, read_config
 
@@ -15,7 +16,7 @@ from podia.models.pretrained import load_pretrained, read_config
 class Autoencoder:
     def __init__(self, folder: Path, device: torch.device, resolution: int | None = None) -> None:
         """Images are resized to `resolution` before encoding, if it is given."""
-        self.vae = load_pretrained(AutoencoderKL, folder / "vae", device)
+        self.vae = streamline(load_pretrained(AutoencoderKL, folder / "vae", device))
         self.scale: float = self.vae.config.scaling_factor
         self.device, self.resolution = device, resolution
 
@@ -28,7 +29,7 @@ class Autoencoder:
     @torch.no_grad()
     def encode(self, images: Tensor, streams: list[torch.Generator] | None = None) -> Tensor:
         """Latents [N, C, h, w] of images [N, 3, H, W]: the posterior's mode, or a sample given one stream a row."""
-        images = resize(images.to(self.device), self.resolution or images.shape[-1])
+        images = resize(upload(images, self.device), self.resolution or images.shape[-1])
         with mixed_precision(self.device):
             posterior = self.vae.encode(images).latent_dist
         latents: Tensor = posterior.mean.float()
@@ -45,4 +46,4 @@ class Autoencoder:
 
 def row_noise(like: Tensor, streams: list[torch.Generator]) -> Tensor:
     """Standard normal noise, each row from its own stream."""
-    return torch.stack([torch.randn(like.shape[1:], generator=stream) for stream in streams]).to(like.device)
+    return upload(torch.stack([torch.randn(like.shape[1:], generator=stream) for stream in streams]), like.device)

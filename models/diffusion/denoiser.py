@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from podia.errors import InputError
-from podia.models.devices import mixed_precision
+from podia.models.devices import fast_dtype, mixed_precision, upload
+from podia.models.diffusion.streamlined import streamline
 from podia.models.diffusion.text import embed_texts
 from podia.models.pretrained import load_pretrained, read_config
 
@@ -43,7 +44,7 @@ class Schedule:
 
     def scales(self, t: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """The factors [N, 1, 1, 1] on signal and on noise at timesteps [N], which are on the CPU."""
-        alpha_bar = self.alpha_bar[t].view(-1, 1, 1, 1).to(device, non_blocking=True)
+        alpha_bar = upload(self.alpha_bar[t].view(-1, 1, 1, 1), device)
         return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
     def add_noise(self, latents: Tensor, noise: Tensor, t: Tensor) -> Tensor:
@@ -58,22 +59,25 @@ class Denoiser:
     embeddings: dict[str, Tensor]  # [L, D] for each text it will be asked about, and for the empty one
 
     @classmethod
-    def load(cls, folder: Path, texts: Sequence[str], device: torch.device) -> Self:
+    def load(cls, folder: Path, texts: Sequence[str], device: torch.device, for_training: bool = False) -> Self:
         known = list(dict.fromkeys(["", *texts]))
-        embeddings = dict(zip(known, embed_texts(folder, known, device), strict=True))
-        return cls(load_pretrained(UNet2DConditionModel, folder / "unet", device), Schedule.load(folder), embeddings)
+        embeddings = dict(zip(known, embed_texts(folder, known, device).to(fast_dtype(device)), strict=True))
+        unet = load_pretrained(UNet2DConditionModel, folder / "unet", device)
+        return cls(unet if for_training else streamline(unet), Schedule.load(folder), embeddings)
 
     @property
     def takes_depth(self) -> bool:
         return bool(self.unet.config.in_channels > self.unet.config.out_channels)
 
-    def _predict(self, noisy: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None) -> Tensor:
+    def _inputs(self, noisy: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None) -> tuple[Tensor, ...]:
         if self.takes_depth:
             assert depth is not None
             noisy = torch.cat([noisy, depth], 1)
-        context = torch.stack([self.embeddings[text] for text in texts])
-        with mixed_precision(noisy.device):
-            output: Tensor = self.unet(noisy, t.to(noisy.device, non_blocking=True), context).sample
+        return noisy, upload(t, noisy.device), torch.stack([self.embeddings[text] for text in texts])
+
+    def _predict(self, *inputs: Tensor) -> Tensor:
+        with mixed_precision(inputs[0].device):
+            output: Tensor = self.unet(*inputs).sample
         return output.float()
 
     def guided_noise(
@@ -81,23 +85,28 @@ class Denoiser:
     ) -> Tensor:
         """Algorithm 1, lines 7 to 11: the noise in latents [N, C, h, w] at one timestep, with guidance."""
         if scale == 1:
-            output = self._predict(noisy, t, texts, depth)
+            output = self._predict(*self._inputs(noisy, t, texts, depth))
         else:
             depths = None if depth is None else depth.repeat(2, 1, 1, 1)
-            free, guided = self._predict(noisy.repeat(2, 1, 1, 1), t, [""] * len(texts) + list(texts), depths).chunk(2)
+            both = self._inputs(noisy.repeat(2, 1, 1, 1), t, [""] * len(texts) + list(texts), depths)
+            free, guided = self._predict(*both).chunk(2)
             output = free + scale * (guided - free)
         if not self.schedule.predicts_v:
             return output
         signal, sigma = self.schedule.scales(t, noisy.device)
         return signal * output + sigma * noisy
 
-    def loss(
+    def exercise(
         self, latents: Tensor, t: Tensor, texts: Sequence[str], depth: Tensor | None, text_dropout: float
-    ) -> Tensor:
-        """The objective of B.1 on clean latents [N, C, h, w] at timesteps [N]."""
+    ) -> tuple[Tensor, ...]:
+        """What `loss` takes, from clean latents [N, C, h, w] and timesteps [N]: the answer, then the UNet's inputs."""
         noise = torch.randn_like(latents)
         kept = (torch.rand(len(texts)) >= text_dropout).tolist()
         texts = [text if keep else "" for text, keep in zip(texts, kept, strict=True)]
         signal, sigma = self.schedule.scales(t, latents.device)
-        target = signal * noise - sigma * latents if self.schedule.predicts_v else noise
-        return mse_loss(self._predict(signal * latents + sigma * noise, t, texts, depth), target)
+        answer = signal * noise - sigma * latents if self.schedule.predicts_v else noise
+        return answer, *self._inputs(signal * latents + sigma * noise, t, texts, depth)
+
+    def loss(self, answer: Tensor, *inputs: Tensor) -> Tensor:
+        """The objective of B.1."""
+        return mse_loss(self._predict(*inputs), answer)

@@ -13,9 +13,9 @@ from podia.models.pretrained import read_config, weight_files
 
 # The subfolders that podia reads, and whether each holds weights. PPD learns in the general model's latent space,
 # so the two agree at the handover whatever VAE the depth-guided folder has.
-_DENOISER = {"unet": True, "text_encoder": True, "scheduler": False, "tokenizer": False}
-GENERAL_PARTS = _DENOISER | {"vae": True}
-DEPTH_GUIDED_PARTS = _DENOISER | {"depth_estimator": True, "feature_extractor": False}
+DENOISER_PARTS = {"unet": True, "text_encoder": True, "scheduler": False, "tokenizer": False}
+GENERAL_PARTS = DENOISER_PARTS | {"vae": True}
+DEPTH_GUIDED_PARTS = DENOISER_PARTS | {"depth_estimator": True, "feature_extractor": False}
 
 _CLASSES = {
     "unet": ("diffusers", "UNet2DConditionModel"),

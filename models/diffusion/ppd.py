@@ -8,6 +8,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from podia.config import Config, Probability
+from podia.models.devices import upload
 from podia.models.diffusion.denoiser import Denoiser
 from podia.models.seeding import shuffled_rows
 from podia.models.training import Descent, warm_then_decay
@@ -39,13 +40,14 @@ class EncodedPairs:
 
 def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig) -> Descent:
     unet = denoiser.unet.train().requires_grad_()
-    count = len(pairs.texts)
+    count, device = len(pairs.texts), unet.device
 
-    def loss(index: int) -> Tensor:
+    def draw(index: int) -> tuple[Tensor, ...]:
         rows = shuffled_rows(config.seed, index, config.batch, count)
         t = denoiser.schedule.draw_timesteps(len(rows), config.noise_skew)
-        latents, depths = pairs.latents[rows].to(unet.device), pairs.depths[pairs.sources[rows]].to(unet.device)
-        return denoiser.loss(latents, t, [pairs.texts[row] for row in rows], depths, config.text_dropout)
+        latents, depths = upload(pairs.latents[rows], device), upload(pairs.depths[pairs.sources[rows]], device)
+        return denoiser.exercise(latents, t, [pairs.texts[row] for row in rows], depths, config.text_dropout)
 
     adam = torch.optim.Adam(unet.parameters(), config.learning_rate, fused=True)
-    return Descent(unet, loss, [adam], warm_then_decay(config.steps(count)) if config.decay else lambda index: 1.0)
+    schedule = warm_then_decay(config.steps(count)) if config.decay else lambda index: 1.0
+    return Descent(unet, denoiser.loss, [adam], schedule, draw)

@@ -11,9 +11,10 @@ from torch import Tensor
 from podia.config import Config, Probability
 from podia.errors import InputError
 from podia.models.depth import depth_condition
+from podia.models.devices import upload
 from podia.models.diffusion.autoencoder import Autoencoder, row_noise
 from podia.models.diffusion.denoiser import Denoiser, Schedule
-from podia.models.images import require_usable, resize
+from podia.models.images import resize
 
 
 class SamplingConfig(Config):
@@ -66,9 +67,9 @@ class Translator:
     ) -> Tensor:
         """Translates images [N, 3, R, R], each with its own text, random stream and inverse depth [N, 1, h, w]."""
         latents = self.autoencoder.encode(images, streams)
-        condition = None if depth is None else depth_condition(depth.to(latents.device), latents.shape[-1])
+        condition = None if depth is None else depth_condition(upload(depth, latents.device), latents.shape[-1])
         translated = self.autoencoder.decode(self.sample(latents, row_noise(latents, streams), texts, condition))
-        return require_usable(resize(translated, images.shape[-1]), "The diffusion model")
+        return resize(translated, images.shape[-1])
 
     def sample(self, latents: Tensor, noise: Tensor, texts: Sequence[str], depth: Tensor | None) -> Tensor:
         """Algorithm 2. One solver runs throughout, so its history carries across the handover."""

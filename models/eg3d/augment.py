@@ -1,13 +1,16 @@
 """ADA's geometric and colour augmentations. Parameters stay on the CPU, so sizing the padding never waits for a GPU."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
+from torch.nn.functional import grid_sample
+
+from podia.models.devices import upload
 
 # fmt: off
 _SYMLET6 = torch.tensor([
@@ -64,15 +67,15 @@ class Augmentation:
             saturation=sometimes(torch.randn(batch)).exp2(),
         )
 
-    def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+    def of(self, part: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(**{name: part(values) for name, values in vars(self).items()})
 
     def __call__(self, images: Tensor) -> Tensor:
         """Augments square images [N, 3K, R, R], every RGB triple alike."""
         with torch.autocast(images.device.type, enabled=False):
             triples = _warp(images, self._geometry()).unflatten(1, (-1, 3)).flatten(3)
-            brightened = triples + self.brightness.to(images.device).view(-1, 1, 1, 1)
-            return (self._colour().to(images.device)[:, None] @ brightened).view(images.shape)
+            brightened = triples + upload(self.brightness, images.device).view(-1, 1, 1, 1)
+            return (upload(self._colour(), images.device)[:, None] @ brightened).view(images.shape)
 
     def _geometry(self) -> Tensor:
         """The map [N, 2, 3] from an output pixel to where it reads, in centred pixels."""
@@ -117,7 +120,8 @@ def _warp(images: Tensor, geometry: Tensor) -> Tensor:
     size, half = images.shape[-1], (images.shape[-1] - 1) / 2
     corners = geometry @ torch.tensor([[-half, -half, half, half], [-half, half, -half, half], [1, 1, 1, 1]])
     reach = torch.stack([-corners.amin((0, 2)), corners.amax((0, 2))])
-    before, after = (reach - half + _REACH).clamp(0, size - 1).ceil()  # each (x, y)
+    # Each is (x, y). Rounding up changes no pixel, and keeps the matrices aligned and their shapes few.
+    before, after = (16 * ((reach - half + _REACH + 1).clamp_min(1) / 16).ceil() - 1).clamp_max(size - 1)
 
     doubler, halver = _filters(size, images.device)
     across, down = (
@@ -128,8 +132,9 @@ def _warp(images: Tensor, geometry: Tensor) -> Tensor:
     canvas, extent = halver.shape[1], (size + before + after)[:, None]
     linear, shift = geometry.split([2, 1], 2)
     shift = 2 * shift + (before - after)[:, None] + (linear.sum(2, keepdim=True) - 1) / 2
-    theta = (torch.cat([linear * canvas / 2, shift], 2) / extent).to(images.device)
-    grid = affine_grid(theta, [len(images), 1, canvas, canvas], align_corners=False)
+    per_x, per_y, centre = upload(torch.cat([linear / 2, shift], 2) / extent, images.device)[:, None].unbind(-1)
+    steps = torch.arange(1 - canvas, canvas, 2, device=images.device)[:, None]
+    grid = (steps * per_x + centre)[:, None] + (steps * per_y)[:, :, None]  # affine_grid's product is too rough in TF32
     return halver @ grid_sample(doubled, grid, align_corners=False) @ halver.T
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import grid_sample
 
 from podia.models.eg3d.layers import Dense
+from podia.models.kernels import twin_of
 
 AxisPair = Literal["xy", "xz", "yx", "yz", "zx", "zy"]
 PlaneAxes = tuple[AxisPair, AxisPair, AxisPair]  # the coordinates that index each plane's columns and rows
@@ -45,8 +46,9 @@ def fold_planes(planes: Tensor, axes: PlaneAxes) -> dict[str, Tensor]:
     return {name: plane.contiguous(memory_format=torch.channels_last) for name, plane in folded.items()}
 
 
+@twin_of("decode")
 def decode(
-    planes: dict[str, Tensor], points: Tensor, weights: DecoderWeights, colour: bool = True
+    points: Tensor, planes: dict[str, Tensor], weights: DecoderWeights, colour: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Raw density [N, M] and colour [N, F, M] at points [N, M, 3] in [-1, 1]. Without `colour`, F is 0."""
     first, *others = (
@@ -59,9 +61,8 @@ def decode(
         return torch.baddbmm(bias[:, None], weight.expand(len(x), -1, -1), x)
 
     hidden = _Softplus.apply(layer(weights.hidden, weights.hidden_bias, features))
-    with torch.autocast(
-        points.device.type, enabled=False
-    ):  # density spans hundreds, and an error of 1 moves the surface
+    # Density spans hundreds, and an error of 1 moves the surface.
+    with torch.autocast(points.device.type, enabled=False):
         density = layer(weights.output[:1], weights.output_bias[:1], hidden.float())[:, 0]
     rows = slice(1, None if colour else 1)
     return density, layer(weights.output[rows], weights.output_bias[rows], hidden).sigmoid()

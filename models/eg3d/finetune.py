@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Annotated
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 from podia.config import Config, Probability
 from podia.errors import InputError
 from podia.models.cameras import mirror
-from podia.models.devices import mixed_precision
+from podia.models.devices import Batch, download, mixed_precision, tensor_cores, upload
 from podia.models.eg3d.augment import Augmentation
-from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig, micro_batches
+from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig, MicroBatch, micro_batches
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.losses import DENSITY_POINTS, Distortion, density_roughness, looks_fake, looks_real, r1_penalty
 from podia.models.images import from_bytes
@@ -71,19 +72,15 @@ class FinetuneConfig(Config):
 class AdaptiveProbability(nn.Module):
     """ADA's p, which rises while the discriminator is too sure of the real images."""
 
-    p: Tensor
-    signs: Tensor
-
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.register_buffer("p", torch.zeros([]))  # on the CPU, where augmentations are drawn
-        self.register_buffer("signs", torch.zeros([], device=device))
+        self.p, self.signs = nn.Buffer(torch.zeros([], device=device)), nn.Buffer(torch.zeros([], device=device))
 
     def observe(self, real_logits: Tensor) -> None:
-        self.signs += real_logits.detach().sign().sum()
+        self.signs.add_(real_logits.sign().sum())
 
     def adjust(self, images: int, config: FinetuneConfig) -> None:
-        direction = (self.signs.cpu() / images - config.ada_target).sign()
+        direction = (self.signs / images - config.ada_target).sign()
         self.p.add_(direction * images / (1000 * config.ada_kimg)).clamp_(min=0)
         self.signs.zero_()
 
@@ -112,15 +109,16 @@ class Finetuner:
             discriminator, config.discriminator_pace, config.r1_interval if config.r1_gamma else 1
         )
         self.ada = AdaptiveProbability(self.device)
-        self.splits = micro_batches(config.batch, discriminator.config.group_size, micro_batch)
+        self.micro_batch = Batch(min(micro_batch, config.batch), least=discriminator.config.group_size)
 
     @property
     def parts(self) -> Parts:
         names = ("generator", "discriminator", "average", "generator_adam", "discriminator_adam", "ada")
         return {name: getattr(self, name) for name in names}
 
+    @tensor_cores()
     def step(self, index: int) -> dict[str, Tensor]:
-        config = self.config
+        config, self.read_p = self.config, download(self.ada.p)
         sigma = config.blur_sigma * max(0.0, 1 - index / (config.blur_share * config.steps))
         real = self._with_mirrors(shuffled_rows(config.seed, index, config.batch, len(self.pixels)))
         if config.decay:
@@ -145,10 +143,11 @@ class Finetuner:
         shapes = (self.pixels.shape[-1], self.generator.config.render_resolution)
         images, raws = (torch.empty(len(z), 3, size, size, device=self.device) for size in shapes)
 
-        def loss(rows: Tensor) -> Tensor:
-            fake = self.generator(self.generator.styles(z[rows], condition[rows]), cameras[rows], noise[rows])
-            images[rows], raws[rows] = fake.image.detach(), fake.raw.detach()
-            return looks_real(self.discriminator(*distortion(rows).of_fake(fake.image, fake.raw), cameras[rows]))
+        def loss(part: MicroBatch) -> Tensor:
+            fake = self.generator(self.generator.styles(part(z), part(condition)), part(cameras), noise.of(part))
+            part.fill(images, fake.image)
+            part.fill(raws, fake.raw)
+            return looks_real(self.discriminator(*distortion(part).of_fake(fake.image, fake.raw), part(cameras)))
 
         self.discriminator.requires_grad_(False)
         total = self._descend(self.generator_adam, loss)
@@ -164,9 +163,9 @@ class Finetuner:
         points = 2 * torch.rand(len(z), DENSITY_POINTS, 3, device=self.device) - 1
         nudges = torch.randn_like(points)
 
-        def loss(rows: Tensor) -> Tensor:
-            field = self.generator.field(self.generator.styles(z[rows], condition[rows]), noise[rows])
-            return self.config.density_weight * density_roughness(field, points[rows], nudges[rows])
+        def loss(part: MicroBatch) -> Tensor:
+            field = self.generator.field(self.generator.styles(part(z), part(condition)), noise.of(part))
+            return self.config.density_weight * density_roughness(field, part(points), part(nudges))
 
         return self._descend(self.generator_adam, loss, self.config.density_interval)
 
@@ -175,40 +174,50 @@ class Finetuner:
     ) -> Tensor:
         (images, raws, cameras), (real_images, real_cameras) = fake, real
         of_fake, of_real = self._draw_distortion(sigma), self._draw_distortion(sigma)
+        verdicts = images.new_empty(len(images))
 
-        def loss(rows: Tensor) -> Tensor:
-            fake_logits = self.discriminator(*of_fake(rows).of_fake(images[rows], raws[rows]), cameras[rows])
+        def loss(part: MicroBatch) -> Tensor:
+            fake_logits = self.discriminator(*of_fake(part).of_fake(part(images), part(raws)), part(cameras))
             real_logits = self.discriminator(
-                *of_real(rows).of_real(real_images[rows], raws.shape[-1]), real_cameras[rows]
+                *of_real(part).of_real(part(real_images), raws.shape[-1]), part(real_cameras)
             )
-            self.ada.observe(real_logits)
+            part.fill(verdicts, real_logits)
             return looks_fake(fake_logits) + looks_real(real_logits)
 
-        return self._descend(self.discriminator_adam, loss)
+        total = self._descend(self.discriminator_adam, loss)
+        self.ada.observe(verdicts)
+        return total
 
     def _r1_step(self, real: tuple[Tensor, Tensor], sigma: float) -> Tensor:
         (images, cameras), distortion = real, self._draw_distortion(sigma)
 
-        def loss(rows: Tensor) -> Tensor:
-            image, raw = distortion(rows).of_real(images[rows], self.generator.config.render_resolution)
+        def loss(part: MicroBatch) -> Tensor:
+            image, raw = distortion(part).of_real(part(images), self.generator.config.render_resolution)
             inputs = (image.detach().requires_grad_(), raw.detach().requires_grad_())
-            return self.config.r1_gamma / 2 * r1_penalty(self.discriminator(*inputs, cameras[rows]), inputs).mean()
+            return self.config.r1_gamma / 2 * r1_penalty(self.discriminator(*inputs, part(cameras)), inputs).mean()
 
         return self._descend(self.discriminator_adam, loss, self.config.r1_interval)
 
-    def _descend(self, adam: torch.optim.Adam, loss: Callable[[Tensor], Tensor], interval: int = 1) -> Tensor:
-        """One update on the mean of `loss` over the batch, accumulated over its parts. Returns that mean."""
-        total = torch.zeros([], device=self.device)
-        for rows in self.splits:
-            with mixed_precision(self.device):
-                share = loss(rows) * (len(rows) / self.config.batch)
-            (share * interval).backward()
-            total += share.detach()
+    def _descend(self, adam: torch.optim.Adam, loss: Callable[[MicroBatch], Tensor], interval: int = 1) -> Tensor:
+        """One update on the mean of `loss` over the batch. Returns that mean."""
+        total = self.micro_batch.fit(partial(self._accumulate, adam, loss, interval))
         for parameter in adam.param_groups[0]["params"]:
             if parameter.grad is not None:
                 parameter.grad.nan_to_num_(0, 1e5, -1e5)
         adam.step()
         adam.zero_grad()
+        return total
+
+    def _accumulate(
+        self, adam: torch.optim.Adam, loss: Callable[[MicroBatch], Tensor], interval: int, size: int
+    ) -> Tensor:
+        batch, total = self.config.batch, torch.zeros([], device=self.device)
+        adam.zero_grad()
+        for part in micro_batches(batch, self.discriminator.config.group_size, size):
+            with mixed_precision(self.device):
+                share = loss(part) * (len(part) / batch)
+            (share * interval).backward()
+            total += share.detach()
         return total
 
     def _adam(self, network: nn.Module, pace: float, interval: int) -> torch.optim.Adam:
@@ -221,13 +230,13 @@ class Finetuner:
 
     def _with_mirrors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Images and cameras of these rows, half of them mirrored if that is on."""
-        flipped, cameras = self._draw_mirrors(rows)
-        pixels = torch.where(flipped[:, None, None, None], self.pixels[rows].flip(3), self.pixels[rows])
-        return from_bytes(pixels.to(self.device)), cameras
+        (flipped, cameras), pixels = self._draw_mirrors(rows), upload(self.pixels[rows], self.device)
+        return from_bytes(torch.where(flipped[:, None, None, None], pixels.flip(3), pixels)), cameras
 
     def _draw_mirrors(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         flipped = torch.rand(len(rows)) < (0.5 if self.config.mirror else 0.0)
-        return flipped, torch.where(flipped[:, None], mirror(self.cameras[rows]), self.cameras[rows]).to(self.device)
+        cameras = torch.where(flipped[:, None], mirror(self.cameras[rows]), self.cameras[rows])
+        return upload(flipped, self.device), upload(cameras, self.device)
 
     def _draw_inputs(self, coins: int) -> tuple[Tensor, Tensor, Tensor]:
         """Latents, cameras to render from, and cameras for the mapping network, swapped on one coin or one a sample."""
@@ -236,11 +245,12 @@ class Finetuner:
         z = torch.randn(len(cameras), self.generator.config.z_dim, device=self.device)
         return z, cameras, torch.where(swapped, cameras.roll(1, 0), cameras)
 
-    def _draw_distortion(self, sigma: float) -> Callable[[Tensor], Distortion]:
+    def _draw_distortion(self, sigma: float) -> Callable[[MicroBatch], Distortion]:
+        """Drawn on first use, by when a GPU has work queued and the last step's p has arrived."""
         if not self.config.augment:
-            return lambda rows: Distortion(sigma)
-        augmentation = Augmentation.draw(self.config.batch, self.pixels.shape[-1], float(self.ada.p))
-        return lambda rows: Distortion(sigma, augmentation[rows])
+            return lambda part: Distortion(sigma)
+        drawn = cache(lambda: Augmentation.draw(self.config.batch, self.pixels.shape[-1], float(self.read_p())))
+        return lambda part: Distortion(sigma, drawn().of(part))
 
     @torch.no_grad()
     def _update_average(self) -> None:

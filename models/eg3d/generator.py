@@ -1,6 +1,6 @@
 """EG3D's generator: latent and camera to styles, styles to three planes, planes to a rendered and upsampled image."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Annotated, NamedTuple, Self
@@ -12,10 +12,14 @@ from torch import Tensor, nn
 
 from podia.config import Config
 from podia.models.cameras import CAMERA_SIZE, Rig, rays
+from podia.models.devices import upload, working_dtype
 from podia.models.eg3d.decode import NVIDIA_PLANES, Decoder, PlaneAxes, decode, fold_planes
-from podia.models.eg3d.layers import Mapping, StyledConv, ToImage, upsample
+from podia.models.eg3d.layers import Mapping, StyledConv, ToImage
+from podia.models.eg3d.ops import smooth
 from podia.models.images import resize
 from podia.models.volume import RadianceField, Volume, render_rays
+
+EXACT_UP_TO = 32  # pixels. Smaller blocks cost little in float32, and their rounding would reach every later one.
 
 Resolution = Annotated[int, Field(ge=4, le=2048)]
 
@@ -76,8 +80,8 @@ class Noise:
     maps: list[Tensor]  # [N, 1, R, R] for each styled layer of the backbone
     jitter: Tensor  # [N, r * r, samples]
 
-    def __getitem__(self, rows: Tensor) -> Self:
-        return type(self)([noise[rows] for noise in self.maps], self.jitter[rows])
+    def of(self, part: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)([part(noise) for noise in self.maps], part(self.jitter))
 
 
 class Block(nn.Module):
@@ -92,22 +96,31 @@ class Block(nn.Module):
         self.conv1 = StyledConv(width, width, w_dim, resolution, False, clamp)
         self.torgb = ToImage(width, channels, w_dim, clamp)
         self.doubles = doubles
+        self.convs, self.resolution = [conv for conv in (self.conv0, self.conv1) if conv], resolution
 
-    def forward(
-        self,
-        x: Tensor,
-        image: Tensor | None,
-        styles: Iterator[Tensor],
-        noises: Iterator[Tensor | None],
-        image_style: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        for conv in filter(None, (self.conv0, self.conv1)):
-            x = conv(x, next(styles), next(noises))
-        detail = self.torgb(x, image_style)
-        if image is None:
-            return x, detail
-        with torch.autocast(x.device.type, enabled=False):
-            return x, (upsample(image) if self.doubles else image) + detail
+
+def _grow(
+    blocks: Sequence[Block], x: Tensor, image: Tensor | None, ws: Sequence[Tensor], noises: Iterator[Tensor | None]
+) -> list[Tensor]:
+    """The image after each block. There is a w for each convolution, which the image before it shares, and one more."""
+    half, images = working_dtype(x.device), []
+    with torch.autocast(x.device.type, enabled=False):
+        convs = [(block, conv) for block in blocks for conv in block.convs]
+        styles = [conv.affine(w) for (_, conv), w in zip(convs, ws, strict=False)]
+        x = (x * styles[0][:, :, None, None]).contiguous(memory_format=torch.channels_last)
+        for index, (block, conv) in enumerate(convs):
+            x = x.to(half if block.resolution > EXACT_UP_TO else torch.float32)
+            following = styles[index + 1 : index + 2]
+            if conv is block.conv0:
+                (x,) = conv(x, styles[index], next(noises), *following)
+                continue
+            outputs = conv(x, styles[index], next(noises), block.torgb.affine(ws[index + 1]), *following)
+            x, detail = outputs[-1], block.torgb(outputs[0])
+            if image is not None and block.doubles:
+                image = smooth(image, 2, gain=4.0, up=2)
+            image = detail if image is None else image + detail
+            images.append(image)
+    return images
 
 
 def _constant_noise(module: nn.Module) -> list[Tensor]:
@@ -122,13 +135,10 @@ class Synthesis(nn.Module):
             self.add_module(f"b{4 << level}", block)
 
     def forward(self, ws: Tensor, noise: list[Tensor] | None = None) -> Tensor:
-        """Planes [N, 3C, R, R] from styles [N, L, w_dim]. A block's image shares its style with the next block."""
-        x, planes = self.get_parameter("b4.const").expand(len(ws), -1, -1, -1), None
-        styles, noises = iter(ws.unbind(1)), iter(noise or _constant_noise(self))
-        for level, block in enumerate(self.children()):
-            x, planes = block(x, planes, styles, noises, ws[:, 2 * level + 1])
-        assert planes is not None
-        return planes
+        """Planes [N, 3C, R, R] from styles [N, L, w_dim]."""
+        blocks = [block for block in self.children() if isinstance(block, Block)]
+        noises = iter(noise or _constant_noise(self))
+        return _grow(blocks, self.get_parameter("b4.const")[None], None, ws.unbind(1), noises)[-1]
 
 
 class StyleMapping(Mapping):
@@ -157,8 +167,7 @@ class Upsampler(nn.Module):
         """The image and the raw image, from features [N, F, r, r] and one style [N, w_dim]."""
         x = resize(features, self.config.input_resolution, self.config.antialias)
         noises = iter(_constant_noise(self)) if self.config.noise else repeat(None)
-        x, halfway = self.block0(x, x[:, :3], repeat(w), noises, w)
-        _, image = self.block1(x, halfway, repeat(w), noises, w)
+        halfway, image = _grow([self.block0, self.block1], x, x[:, :3], [w] * 5, noises)
         return image, halfway if self.config.adds_to_raw else features[:, :3]
 
 
@@ -179,7 +188,7 @@ class Generator(nn.Module):
     def latents(self, seeds: Iterable[int]) -> Tensor:
         """z [N, z_dim]. A seed gives the same face as in NVIDIA's scripts."""
         z = np.stack([np.random.RandomState(seed).standard_normal(self.config.z_dim) for seed in seeds])
-        return torch.from_numpy(z).to(self.device, torch.float32)
+        return upload(torch.from_numpy(z).float(), self.device)
 
     def styles(
         self, z: Tensor, condition: Tensor | None = None, truncation: float = 1.0, cutoff: int | None = None
@@ -187,7 +196,7 @@ class Generator(nn.Module):
         """ws [N, L, w_dim], conditioned on cameras [N or 1, 25] that are frontal by default."""
         condition = self.config.rig.cameras() if condition is None else condition
         mapping = self.backbone.mapping
-        w = mapping(z, condition.to(z.device).expand(len(z), -1) * self.config.camera_scale)
+        w = mapping(z, upload(condition, z.device).expand(len(z), -1) * self.config.camera_scale)
         ws: Tensor = w[:, None].repeat(1, 2 * len(self.config.widths), 1)
         if truncation != 1:
             ws[:, :cutoff] = mapping.w_avg.lerp(w, truncation)[:, None]
@@ -202,7 +211,7 @@ class Generator(nn.Module):
         """Renders fields that were already made, each from its camera [N, 25]."""
         size, volume = self.config.render_resolution, self.config.volume
         colour, opacity, depth = render_rays(
-            field, *rays(cameras.to(ws.device), size), volume, noise.jitter if noise else None
+            field, *rays(upload(cameras, ws.device), size), volume, noise.jitter if noise else None
         )
         opacity, depth = opacity.view(-1, 1, size, size), depth.view(-1, 1, size, size)
         # EG3D widens each sample's sigmoid by 0.001 each way. Compositing is linear, so once a ray is enough.
@@ -229,7 +238,7 @@ class TriPlaneField:
         self.planes, self.weights, self.config = planes, generator.decoder.weights(), generator.config
 
     def __call__(self, points: Tensor, colour: bool = True) -> tuple[Tensor, Tensor]:
-        density, colours = decode(self.planes, points * (2 / self.config.volume.box), self.weights, colour)
+        density, colours = decode(points * (2 / self.config.volume.box), self.planes, self.weights, colour)
         return density * self.config.density_gain, colours
 
     def density(self, points: Tensor) -> Tensor:

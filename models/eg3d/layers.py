@@ -1,52 +1,20 @@
 """StyleGAN2's layers. Weights are stored without their gains, under NVIDIA's names."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, conv_transpose2d, leaky_relu, linear
 
-
-def activate(x: Tensor, clamp: float | None = None) -> Tensor:
-    return limit(leaky_relu(x, 0.2) * math.sqrt(2), clamp)
+from podia.models.eg3d.ops import activate, convolve, limit, smooth
 
 
-def limit(x: Tensor, clamp: float | None) -> Tensor:
-    return x if clamp is None else x.clamp(-clamp, clamp)
+def leaky(x: Tensor) -> Tensor:
+    return leaky_relu(x, 0.2) * math.sqrt(2)
 
 
 def unit_variance(x: Tensor) -> Tensor:
     return x * (x.square().mean(1, keepdim=True) + 1e-8).rsqrt()
-
-
-def _binomial(like: Tensor, gain: float) -> Tensor:
-    """The filter [1, 3, 3, 1] along both axes, as a kernel [C, 1, 4, 4] for each channel of `like`."""
-    taps = 4 - (2 * torch.arange(4, device=like.device, dtype=like.dtype) - 3).abs()
-    return (taps.outer(taps) * (gain / 64)).repeat(like.shape[1], 1, 1, 1)
-
-
-class _Smooth(torch.autograd.Function):
-    """The filter is its own adjoint, which spares R1 the slow second derivative of a grouped convolution."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, padding: int, gain: float) -> Tensor:
-        ctx.padding, ctx.gain = padding, gain
-        return conv2d(x, _binomial(x, gain), padding=padding, groups=x.shape[1])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return smooth(gradient, 3 - ctx.padding, ctx.gain), None, None
-
-
-def smooth(x: Tensor, padding: int, gain: float = 1.0) -> Tensor:
-    """[N, C, H, W] to [N, C, H + 2 padding - 3, W + 2 padding - 3]."""
-    smoothed: Tensor = _Smooth.apply(x, padding, gain)
-    return smoothed
-
-
-def upsample(x: Tensor) -> Tensor:
-    return conv_transpose2d(x, _binomial(x, 4.0), stride=2, padding=1, groups=x.shape[1])
 
 
 class Dense(nn.Module):
@@ -54,29 +22,36 @@ class Dense(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full([outputs], bias))
-        self.rate = rate
+        self.rate, self.gain = rate, rate / math.sqrt(inputs)
 
     def scaled(self) -> tuple[Tensor, Tensor]:
-        return self.weight * (self.rate / math.sqrt(self.weight.shape[1])), self.bias * self.rate
+        return self.weight * self.gain, self.bias * self.rate
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, *self.scaled())
+        return torch.addmm(self.bias, x, self.weight.T, beta=self.rate, alpha=self.gain)
 
 
 class Conv(nn.Module):
-    """A plain convolution, which may halve the size."""
+    """A plain convolution, which may halve the size. One with a bias ends in the activation."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, halves: bool = False, bias: bool = True) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, clamp: float | None, halves: bool = False, bias: bool = True
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs, kernel, kernel))
         self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
-        self.halves = halves
+        self.clamp, self.halves = clamp, halves
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight, padding = self.weight / math.sqrt(self.weight[0].numel()), self.weight.shape[-1] // 2
-        if self.halves:
-            return conv2d(smooth(x, padding + 1), weight, self.bias, stride=2)
-        return conv2d(x, weight, self.bias, padding=padding)
+    def forward(self, x: Tensor, gain: float = 1.0) -> Tensor:
+        inputs, padding = self.weight[0].numel(), self.weight.shape[-1] // 2
+        weight = self.weight * ((gain if self.bias is None else 1) / math.sqrt(inputs))
+        if not self.halves:
+            x = convolve(x, weight, 1, padding)
+        elif padding:
+            x = convolve(smooth(x, padding + 1), weight, 2, 0)
+        else:
+            x = convolve(smooth(x, 1, down=2), weight, 1, 0)
+        return x if self.bias is None else activate(x, self.bias, self.clamp, gain)[0]
 
 
 class StyledConv(nn.Module):
@@ -95,20 +70,15 @@ class StyledConv(nn.Module):
         self.register_buffer("noise_const", torch.randn(resolution, resolution))
         self.doubles, self.clamp = doubles, clamp
 
-    def forward(self, x: Tensor, w: Tensor, noise: Tensor | None) -> Tensor:
-        """Features [N, I, H, W], a style [N, w_dim], and noise that broadcasts to the output."""
-        with torch.autocast(x.device.type, enabled=False):
-            style = self.affine(w)
-            demodulation = (style.square() @ self.weight.square().sum((2, 3)).T + 1e-8).rsqrt()
-        x = x * style.to(x.dtype)[:, :, None, None]
+    def forward(self, x: Tensor, style: Tensor, noise: Tensor | None, *readers: Tensor) -> tuple[Tensor, ...]:
+        """Takes features [N, I, H, W] that `style` [N, I] has modulated, and modulates its own for each reader."""
+        demodulation = (style.square() @ self.weight.square().sum((2, 3)).T + 1e-8).rsqrt()
         if self.doubles:
-            x = smooth(conv_transpose2d(x, self.weight.transpose(0, 1), stride=2), 1, gain=4.0)
+            x = smooth(conv_transpose2d(x, self.weight.to(x.dtype).transpose(0, 1), stride=2), 1, gain=4.0)
         else:
-            x = conv2d(x, self.weight, padding=1)
-        x = torch.addcmul(self.bias.to(x.dtype)[:, None, None], x, demodulation.to(x.dtype)[:, :, None, None])
-        if noise is not None:
-            x = x + (noise * self.noise_strength).to(x.dtype)
-        return activate(x, self.clamp)
+            x = conv2d(x, self.weight.to(x.dtype), padding=1)
+        noisy = None if noise is None else (noise, self.noise_strength)
+        return activate(x, self.bias, self.clamp, scale=demodulation, noise=noisy, styles=readers)
 
 
 class ToImage(nn.Module):
@@ -119,9 +89,10 @@ class ToImage(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.clamp = clamp
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        style = self.affine(w) / math.sqrt(x.shape[1])
-        return limit(conv2d(x * style.to(x.dtype)[:, :, None, None], self.weight, self.bias), self.clamp).float()
+    def forward(self, x: Tensor) -> Tensor:
+        """Takes features [N, I, H, W] that its style has modulated."""
+        weight = self.weight.flatten(1) / math.sqrt(x.shape[1])
+        return limit(linear(x.movedim(1, -1), weight.to(x.dtype), self.bias.to(x.dtype)).movedim(-1, 1), self.clamp)
 
 
 class Mapping(nn.Module):
@@ -140,5 +111,5 @@ class Mapping(nn.Module):
             if z is not None:
                 x = torch.cat([unit_variance(z), x], 1)
             for layer in self.layers:
-                x = activate(layer(x))
+                x = leaky(layer(x))
         return x

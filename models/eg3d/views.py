@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from podia.models.cameras import rays
-from podia.models.devices import mixed_precision
+from podia.models.devices import mixed_precision, points_per_call
 from podia.models.eg3d.generator import Generator, TriPlaneField
 from podia.models.images import to_pictures
 from podia.models.volume import SURFACE_DENSITY
 
 TRUNCATION = 0.7
-RAYS_PER_CALL = 1024
 MARCHING_STEPS = 64
 
 
@@ -49,9 +48,10 @@ class Subject:
     @torch.no_grad()
     def shapes(self, cameras: Tensor, size: int = 128) -> Iterator[Image.Image]:
         """The bare geometry, in clay."""
+        rays_per_call = points_per_call(self.ws.device) // MARCHING_STEPS
         for camera in cameras.to(self.ws.device).split(1):
             origin, directions = rays(camera, size)
-            shades = [_clay(self.field, origin, part) for part in directions.split(RAYS_PER_CALL, 1)]
+            shades = [_clay(self.field, origin, part) for part in directions.split(rays_per_call, 1)]
             yield from to_pictures(torch.cat(shades, 2).view(1, 3, size, size))
 
 

@@ -116,7 +116,7 @@ def build_depth_unet(shop: Workshop) -> None:
     picture's own depth map is stretched at random first.
     """
     folder = shop.out / DEPTH_GUIDED
-    denoiser = Denoiser.load(shop.out / GENERAL, CAPTIONS, CPU)
+    denoiser = Denoiser.load(shop.out / GENERAL, CAPTIONS, CPU, for_training=True)
     weights = denoiser.unet.state_dict()
     weights["conv_in.weight"] = pad(weights["conv_in.weight"], (0, 0, 0, 0, 0, 1))
     denoiser.unet = _unet(in_channels=5)
@@ -178,6 +178,7 @@ def _denoising_loss(shop: Workshop, denoiser: Denoiser, depths: Tensor | None = 
         else:
             t = denoiser.schedule.draw_timesteps(BATCH, skew=3)
             depth = depth_condition(_stretched(depths[side, rows]), LATENT_SIZE)
-        return denoiser.loss(latents[side, rows], t, draw_captions(photos.kinds[rows]), depth, text_dropout=0.1)
+        captions = draw_captions(photos.kinds[rows])
+        return denoiser.loss(*denoiser.exercise(latents[side, rows], t, captions, depth, text_dropout=0.1))
 
     return loss

@@ -41,9 +41,7 @@ class Workshop:
     def fit(self, module: nn.Module, loss: Callable[[], Tensor], steps: int, learning_rate: float) -> None:
         steps = self.scaled(steps)
         place(module, CPU).train().requires_grad_()
-        self.train(
-            Descent(module, lambda index: loss(), _optimisers(module, learning_rate), warm_then_decay(steps)), steps
-        )
+        self.train(Descent(module, loss, _optimisers(module, learning_rate), warm_then_decay(steps)), steps)
         module.eval().requires_grad_(False)
 
 
