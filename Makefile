@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-gpu lint install
 
 demo: install
 	$(BIN)/podia adapt "a horse" --preset mini --out podia-out
@@ -12,6 +12,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-gpu: install
+	PODIA_TEST_GPU=1 $(BIN)/pytest tests/test_kernels.py tests/test_gpu.py
 
 lint: install
 	$(BIN)/ruff check

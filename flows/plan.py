@@ -61,11 +61,7 @@ def make_plan(
         )
     if unknown := [name for name in force if name not in STAGES]:
         raise InputError(f"There is no stage {unknown[0]!r} to force. Choose from: {', '.join(STAGES)}.")
-    chosen = choose_device(device)
-    if recipe.needs_gpu and chosen.type == "cpu" and device is None and not dry_run:
-        raise InputError(
-            "This preset needs a GPU, and none was found. Use --preset mini, or --device cpu to wait for weeks."
-        )
+    chosen = choose_device(device) if dry_run else require_gpu(recipe, device)
     if preview:
         few = recipe.synthesize.model_copy(update={"count": min(SHOWN, recipe.synthesize.count)})
         recipe = recipe.model_copy(update={"synthesize": few})
@@ -78,6 +74,16 @@ def make_plan(
         _check_diffusion(recipe, models, texts)
     run = Run(store=store, device=str(chosen), batch=recipe.batch, force=tuple(force), dry_run=dry_run)
     return Plan(prompt=prompt, texts=texts, preview=preview, recipe=recipe, models=models, run=run)
+
+
+def require_gpu(recipe: Recipe, device: str | None) -> torch.device:
+    """The device to run on. A recipe that needs a GPU gets the CPU only by asking for it."""
+    chosen = choose_device(device)
+    if recipe.needs_gpu and chosen.type == "cpu" and device is None:
+        raise InputError(
+            "This preset needs a GPU, and none was found. Use --preset mini, or --device cpu to wait for weeks."
+        )
+    return chosen
 
 
 def _locate_store(given: str | None) -> str:

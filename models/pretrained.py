@@ -21,15 +21,18 @@ def weight_files(folder: Path) -> list[Path]:
     return list(folder.glob("*.fp16.safetensors")) or list(folder.glob("*.safetensors"))
 
 
+def variant(folder: Path) -> str | None:
+    return "fp16" if any(".fp16" in file.suffixes for file in weight_files(folder)) else None
+
+
 def load_pretrained(model_class: Any, folder: Path, device: torch.device) -> Any:
     """The frozen float32 model in `folder`."""
-    half = any(".fp16" in file.suffixes for file in weight_files(folder))
     try:
         model, report = model_class.from_pretrained(
             folder,
-            variant="fp16" if half else None,
+            variant=variant(folder),
             use_safetensors=True,
-            dtype=torch.float16 if half else torch.float32,  # as stored, so that the device does the widening
+            dtype=torch.float16 if variant(folder) else torch.float32,  # as stored: the device widens it faster
             local_files_only=True,
             output_loading_info=True,
         )

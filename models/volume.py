@@ -88,11 +88,17 @@ def _midpoints(x: Tensor) -> Tensor:
     return (x[..., :-1] + x[..., 1:]) / 2
 
 
+def _running_total(x: Tensor) -> Tensor:
+    """[..., S] to [..., S + 1], from zero. A product, because a GPU's cumsum is ten times slower on short rows."""
+    with torch.autocast(x.device.type, enabled=False):
+        return x @ x.new_ones(x.shape[-1], x.shape[-1] + 1).triu(1)
+
+
 def _interval_weights(density: Tensor, depths: Tensor) -> Tensor:
     """How much of each ray stops between neighbouring sorted samples: [N, R, S] to [N, R, S - 1]."""
     thickness = softplus(_midpoints(density) - 1) * depths.diff(dim=-1)
     # Capped where no light is left anyway, because denormal numbers are many times slower on CPUs.
-    transmitted = (-pad(thickness, (1, 0)).cumsum(-1).clamp_max(25)).exp()
+    transmitted = (-_running_total(thickness).clamp_max(25)).exp()
     return -transmitted.diff(dim=-1)
 
 
@@ -117,7 +123,7 @@ def _box_limits(origins: Tensor, directions: Tensor, box: float) -> tuple[Tensor
 def _fine_depths(depths: Tensor, weights: Tensor, quantiles: Tensor) -> Tensor:
     """Depths [N, R, M] at these quantiles of the coarse weights, widened by one interval each way."""
     mass = _midpoints(weights[..., :-1].maximum(weights[..., 1:])) + 0.01 + 1e-5
-    cdf = pad((mass / mass.sum(-1, keepdim=True)).cumsum(-1), (1, 0))
+    cdf = _running_total(mass / mass.sum(-1, keepdim=True))
     edges = _midpoints(depths)
     above = torch.searchsorted(cdf, quantiles.contiguous(), right=True).clamp_max(mass.shape[-1])
     below = above - 1

@@ -6,9 +6,19 @@ from typing import TYPE_CHECKING, Any
 from podia.errors import DivergedError, InputError, PodiaError
 
 if TYPE_CHECKING:
-    from podia.api import Adaptation, adapt, load_generator, mesh, render
+    from podia.api import Adaptation, adapt, benchmark, load_generator, mesh, render
 
-__all__ = ["Adaptation", "DivergedError", "InputError", "PodiaError", "adapt", "load_generator", "mesh", "render"]
+__all__ = [
+    "Adaptation",
+    "DivergedError",
+    "InputError",
+    "PodiaError",
+    "adapt",
+    "benchmark",
+    "load_generator",
+    "mesh",
+    "render",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -173,6 +173,15 @@ def mesh(
     return list(paths.values())
 
 
+def benchmark(
+    rows: Sequence[str] = (), *, preset: str = "full", peers: bool = True, device: str | None = None
+) -> dict[str, Any]:
+    """Times these rows of `podia bench`, or all of them."""
+    from podia.bench.rows import measure
+
+    return measure(rows, preset, device, peers)
+
+
 def _ready(generator: Generator | Place, seeds: Sequence[int], truncation: float) -> Generator:
     if wrong := [seed for seed in seeds if not 0 <= seed < 2**32]:
         raise InputError(f"A seed must be from 0 to {2**32 - 1}, not {wrong[0]}.")

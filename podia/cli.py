@@ -152,6 +152,19 @@ def mesh(
 
 
 @app.command(sort_key=3)
+def bench(*rows: str, preset: str = "full", no_peers: bool = False, device: Device = None, json: Json = False) -> None:
+    """Time the stages on this machine. It needs no network.
+
+    Args:
+        rows: finetune, translate, ppd, render, mesh or prompt. By default all.
+        preset: full (the published sizes, with random weights; needs a GPU) or mini.
+        no_peers: Leave out stock and compiled diffusers, which take most of the time.
+    """
+    results = podia.benchmark(rows, preset=preset, peers=not no_peers, device=device)
+    _report(json, results, [f"{name:<44}{value}" for name, value in results.items() if value is not None])
+
+
+@app.command(sort_key=4)
 def rebuild_mini(
     *,
     out: OutFolder,

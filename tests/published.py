@@ -11,10 +11,10 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, DPTConfig, DPTForDepthEstimation
+from transformers import CLIPTextConfig, CLIPTextModel
 
+from podia.bench.weights import TEXT_ENCODER, UNET, VAE, random_generator, random_midas
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
-from podia.models.eg3d.generator import Generator
 
 SCHEDULER = {
     "_class_name": "PNDMScheduler",
@@ -28,27 +28,6 @@ SCHEDULER = {
     "skip_prk_steps": True,
     "steps_offset": 1,
     "trained_betas": None,
-}
-UNET = {
-    "block_out_channels": [320, 640, 1280, 1280],
-    "attention_head_dim": [5, 10, 20, 20],
-    "cross_attention_dim": 1024,
-    "use_linear_projection": True,
-    "out_channels": 4,
-}
-VAE = {
-    "block_out_channels": [128, 256, 512, 512],
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    "layers_per_block": 2,
-    "sample_size": 512,
-}
-TEXT_ENCODER = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 23, "num_attention_heads": 16}
-MIDAS = {
-    "is_hybrid": True,
-    "neck_hidden_sizes": [256, 512, 768, 768],
-    "reassemble_factors": [1, 1, 1, 0.5],
-    "backbone_out_indices": [2, 5, 8, 11],
 }
 PREPROCESSOR = {
     "do_normalize": True,
@@ -105,13 +84,12 @@ def write_diffusion(folder, takes_depth, words):
     unet = UNET | ({"in_channels": 5, "sample_size": 32} if takes_depth else {"in_channels": 4, "sample_size": 64})
     write_model(folder / "unet", unet, UNet2DConditionModel(**unet), "diffusion_pytorch_model")
     write_model(folder / "vae", VAE, AutoencoderKL(**VAE), "diffusion_pytorch_model")
-    text = CLIPTextConfig(**TEXT_ENCODER, hidden_act="gelu", bos_token_id=0, pad_token_id=1, eos_token_id=2)
+    text = CLIPTextConfig(**TEXT_ENCODER)
     write_model(folder / "text_encoder", text.to_dict(), CLIPTextModel(text), "model", prefix="text_model.")
     write_tokenizer(folder / "tokenizer", words)
     write_json(folder / "scheduler" / "scheduler_config.json", SCHEDULER)
     if takes_depth:
-        midas = DPTForDepthEstimation(DPTConfig(**MIDAS))
-        torch.nn.init.ones_(midas.head.head[-2].bias)
+        midas = random_midas()
         write_model(folder / "depth_estimator", midas.config.to_dict(), midas, "model")
         write_json(folder / "feature_extractor" / "preprocessor_config.json", PREPROCESSOR)
 
@@ -153,8 +131,7 @@ class Persistent:
 
 
 def write_snapshot(path, config):
-    network = Generator(config).requires_grad_(False)
-    network.get_parameter("decoder.net.2.weight")[0] *= 100  # so that the density crosses the mesh's level
+    network = random_generator(config)
     options = {
         "ray_start": 2.25,
         "ray_end": 3.3,

@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import relative_error
+from helpers import DEVICE, relative_error
 from reference import FULL, SMALL, augmentation, document, networks, pattern, values
 
 from podia.models.cameras import Rig, focal_from_fov, mirror
+from podia.models.devices import place
 from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.finetune import STYLE_AVERAGE_RATE
 from podia.models.eg3d.generator import Generator, GeneratorConfig
@@ -53,6 +54,18 @@ def test_forward(case, tmp_path):
         expected["d.logits"][:, 0],
         1e-4,
     )
+
+
+@pytest.mark.parametrize("case", SMALL + FULL)
+def test_mixed_precision_renders_within_40_db(case, tmp_path):
+    """On the CPU the kernels' twins stand in, under its own autocast."""
+    expected, generator = values(case), place(networks(case, tmp_path)[0], DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        image = generator(expected["ws"].to(DEVICE), expected["c_render"]).image.cpu()
+    index = expected.get("image.index", slice(None))
+    error = image[..., index, :][..., index].clamp(-1, 1) - expected["image"].clamp(-1, 1)
+    print(f"{case}: {(decibels := 10 * math.log10(4 / error.square().mean())):.1f} dB")
+    assert 40 < decibels < 80
 
 
 def test_third_plane_layout_and_density_grid(tmp_path):

@@ -71,7 +71,9 @@ def test_blend(channels, samples, dtype, tolerance):
 
 
 @precisions
-@pytest.mark.parametrize(("channels", "size", "readers", "clamp"), [(48, 9, 2, None), (256, 5, 1, 30.0), (3, 40, 1, None)])
+@pytest.mark.parametrize(
+    ("channels", "size", "readers", "clamp"), [(48, 9, 2, None), (256, 5, 1, 30.0), (3, 40, 1, None)]
+)
 def test_a_styled_activation(channels, size, readers, clamp, dtype, tolerance):
     pattern, styles = random(2, 1, size, size), [random(2, channels) for _ in range(readers)]
     if dtype != torch.float16:  # which lacks the range, and which podia does not use
@@ -120,12 +122,22 @@ def test_what_samplers_use(channels, groups, size, dtype, tolerance):
             streamlined.add_with_bias(x, other, shift[0]),
             *streamlined.add_and_norm(*tokens, norms[1]),
             *streamlined.add_and_norm(tokens[0], None, norms[1]),
-            streamlined.gate(tokens[0]),
         )
 
     images = [random(2, channels, size, size, dtype=dtype) + 2 for _ in range(2)]
     with torch.no_grad():
         check(blocks, [*images, random(2, channels, dtype=dtype)], tolerance, gradients=False)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(320, 256), (48, 80)])
+def test_a_gated_linear_layer(inputs, outputs):
+    layer = nn.Linear(inputs, 2 * outputs, device=DEVICE, dtype=HALF).requires_grad_(False)
+    check(
+        lambda x: [streamlined.gated_linear(x, layer.to(x.dtype))],
+        [random(3, 50, inputs, dtype=HALF)],
+        1e-2,
+        gradients=False,
+    )
 
 
 def test_whole_networks_with_r1():

@@ -5,17 +5,19 @@ import shutil
 
 import pytest
 import torch
-from diffusers import StableDiffusionDepth2ImgPipeline, StableDiffusionImg2ImgPipeline
+from diffusers import StableDiffusionDepth2ImgPipeline, StableDiffusionImg2ImgPipeline, UNet2DConditionModel
 from helpers import MINI
 from published import SCHEDULER, write_tokenizer
 from safetensors.torch import load_file, save_file
 
 from podia import DivergedError, InputError, load_generator
+from podia.bench.weights import UNET
 from podia.models.depth import DepthEstimator, depth_condition, depth_from_pictures, depth_to_pictures
 from podia.models.devices import CPU
 from podia.models.diffusion.autoencoder import Autoencoder
 from podia.models.diffusion.denoiser import Denoiser, Schedule
 from podia.models.diffusion.sampler import HandoverConfig, SamplingConfig, Translator
+from podia.models.diffusion.streamlined import Residual, is_plain, run_unet, streamline
 from podia.models.diffusion.text import tokenize
 from podia.models.eg3d.views import render_seeds
 from podia.models.images import from_bytes, to_bytes, to_pictures, usable_pictures
@@ -55,7 +57,7 @@ class AsNoisePredictor(torch.nn.Module):
 
 
 def as_noise_predictor(folder):
-    denoiser = Denoiser.load(folder, TEXTS, CPU)
+    denoiser = Denoiser.load(folder, TEXTS, CPU, for_training=True)
     return Denoiser(
         AsNoisePredictor(denoiser.unet, denoiser.schedule.alpha_bar), Schedule(SCHEDULER), denoiser.embeddings
     )
@@ -79,6 +81,33 @@ def test_sampling_matches_diffusers(sources, folder, pipeline_class, steps, retu
     ).images
     actual = translate(sources, SamplingConfig(steps=steps, return_step=return_step, guidance=3), ours)
     torch.testing.assert_close(actual.clamp(-1, 1) / 2 + 0.5, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("linear", [True, False], ids=["sd2", "sd1"])
+@pytest.mark.parametrize("size", [8, 7])
+def test_a_streamlined_unet_equals_diffusers_own(linear, size):
+    torch.manual_seed(0)
+    shape = {"block_out_channels": (32, 32, 64, 64), "cross_attention_dim": 16, "use_linear_projection": linear}
+    unet = UNet2DConditionModel(**UNET | shape | {"attention_head_dim": 2}).requires_grad_(False)
+    noisy, t, context = torch.randn(2, 4, size, size), torch.tensor([400]), torch.randn(4, 5, 16)
+    expected = unet(noisy.repeat(2, 1, 1, 1), t, context).sample
+    assert is_plain(unet)
+    torch.testing.assert_close(run_unet(streamline(unet), noisy, t, context), expected, atol=1e-4, rtol=0)
+
+
+def test_no_block_of_a_vae_escapes_streamlining():
+    blocks = [block for block in Autoencoder(GENERAL, CPU).vae.modules() if hasattr(block, "resnets")]
+    assert {type(residual) for block in blocks for residual in block.resnets} == {Residual}
+
+
+def test_an_unusual_unet_is_left_to_diffusers(tmp_path):
+    folder = shutil.copytree(GENERAL, tmp_path / "model")
+    config = json.loads((folder / "unet" / "config.json").read_text())
+    (folder / "unet" / "config.json").write_text(json.dumps(config | {"act_fn": "mish"}))
+    assert (Denoiser.load(GENERAL, TEXTS, CPU).streamlined, Denoiser.load(folder, TEXTS, CPU).streamlined) == (
+        True,
+        False,
+    )
 
 
 def test_eta_0_and_1_are_each_model_alone(sources):

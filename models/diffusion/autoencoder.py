@@ -8,7 +8,7 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 
 from podia.models.devices import mixed_precision, upload
-from podia.models.diffusion.streamlined import streamline
+from podia.models.diffusion.streamlined import is_plain, streamline
 from podia.models.images import resize
 from podia.models.pretrained import load_pretrained, read_config
 
@@ -16,7 +16,8 @@ from podia.models.pretrained import load_pretrained, read_config
 class Autoencoder:
     def __init__(self, folder: Path, device: torch.device, resolution: int | None = None) -> None:
         """Images are resized to `resolution` before encoding, if it is given."""
-        self.vae = streamline(load_pretrained(AutoencoderKL, folder / "vae", device))
+        vae = load_pretrained(AutoencoderKL, folder / "vae", device)
+        self.vae = streamline(vae) if is_plain(vae) else vae
         self.scale: float = self.vae.config.scaling_factor
         self.device, self.resolution = device, resolution
 

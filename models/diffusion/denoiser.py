@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 
 from podia.errors import InputError
 from podia.models.devices import fast_dtype, mixed_precision, upload
-from podia.models.diffusion.streamlined import streamline
+from podia.models.diffusion.streamlined import is_plain, run_unet, streamline
 from podia.models.diffusion.text import embed_texts
 from podia.models.pretrained import load_pretrained, read_config
 
@@ -57,13 +57,15 @@ class Denoiser:
     unet: UNet2DConditionModel
     schedule: Schedule
     embeddings: dict[str, Tensor]  # [L, D] for each text it will be asked about, and for the empty one
+    streamlined: bool = False
 
     @classmethod
     def load(cls, folder: Path, texts: Sequence[str], device: torch.device, for_training: bool = False) -> Self:
         known = list(dict.fromkeys(["", *texts]))
         embeddings = dict(zip(known, embed_texts(folder, known, device).to(fast_dtype(device)), strict=True))
         unet = load_pretrained(UNet2DConditionModel, folder / "unet", device)
-        return cls(unet if for_training else streamline(unet), Schedule.load(folder), embeddings)
+        lean = is_plain(unet) and not for_training
+        return cls(streamline(unet) if lean else unet, Schedule.load(folder), embeddings, lean)
 
     @property
     def takes_depth(self) -> bool:
@@ -75,9 +77,12 @@ class Denoiser:
             noisy = torch.cat([noisy, depth], 1)
         return noisy, upload(t, noisy.device), torch.stack([self.embeddings[text] for text in texts])
 
-    def _predict(self, *inputs: Tensor) -> Tensor:
-        with mixed_precision(inputs[0].device):
-            output: Tensor = self.unet(*inputs).sample
+    def _predict(self, noisy: Tensor, t: Tensor, context: Tensor) -> Tensor:
+        """There may be several texts for each latent, one batch of them after another."""
+        if self.streamlined:
+            return run_unet(self.unet, noisy, t, context).float()
+        with mixed_precision(noisy.device):
+            output: Tensor = self.unet(noisy.repeat(len(context) // len(noisy), 1, 1, 1), t, context).sample
         return output.float()
 
     def guided_noise(
@@ -87,9 +92,7 @@ class Denoiser:
         if scale == 1:
             output = self._predict(*self._inputs(noisy, t, texts, depth))
         else:
-            depths = None if depth is None else depth.repeat(2, 1, 1, 1)
-            both = self._inputs(noisy.repeat(2, 1, 1, 1), t, [""] * len(texts) + list(texts), depths)
-            free, guided = self._predict(*both).chunk(2)
+            free, guided = self._predict(*self._inputs(noisy, t, [""] * len(texts) + list(texts), depth)).chunk(2)
             output = free + scale * (guided - free)
         if not self.schedule.predicts_v:
             return output

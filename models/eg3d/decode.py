@@ -39,11 +39,11 @@ def fold_planes(planes: Tensor, axes: PlaneAxes) -> dict[str, Tensor]:
     Two planes over the same coordinates become one, which saves a third of the lookups in NVIDIA's layout.
     """
     folded: dict[str, Tensor] = {}
-    for pair, plane in zip(axes, (planes / 3).chunk(3, 1), strict=True):
+    for pair, plane in zip(axes, planes.movedim(1, -1).chunk(3, -1), strict=True):
         name = "".join(sorted(pair))
-        oriented = plane if name == pair else plane.transpose(2, 3)
+        oriented = plane if name == pair else plane.transpose(1, 2)
         folded[name] = folded[name] + oriented if name in folded else oriented
-    return {name: plane.contiguous(memory_format=torch.channels_last) for name, plane in folded.items()}
+    return {name: (plane / 3).contiguous().movedim(-1, 1) for name, plane in folded.items()}
 
 
 @twin_of("decode")

@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose2d, leaky_relu, linear
+from torch.nn.functional import conv2d, conv_transpose2d, leaky_relu, linear, pad
 
 from podia.models.eg3d.ops import activate, convolve, limit, smooth
 
@@ -91,8 +91,10 @@ class ToImage(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Takes features [N, I, H, W] that its style has modulated."""
-        weight = self.weight.flatten(1) / math.sqrt(x.shape[1])
-        return limit(linear(x.movedim(1, -1), weight.to(x.dtype), self.bias.to(x.dtype)).movedim(-1, 1), self.clamp)
+        spare = -len(self.bias) % 8  # tensor cores want rows of 16 bytes
+        weight = pad(self.weight.flatten(1) / math.sqrt(x.shape[1]), (0, 0, 0, spare)).to(x.dtype)
+        image = linear(x.movedim(1, -1), weight, pad(self.bias, (0, spare)).to(x.dtype))
+        return limit(image[..., : len(self.bias)].movedim(-1, 1), self.clamp)
 
 
 class Mapping(nn.Module):

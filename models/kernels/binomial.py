@@ -52,8 +52,10 @@ def _filter(
     y += image * out_height * out_width * channels
     column, top = run * PIXELS + tl.arange(0, PIXELS)[:, None], tl.program_id(2) * ROWS
     left, inside = column * DOWN - padding, (column < out_width) & (channel < channels)
+    # Three separate values: Triton would take `a = b` for no change if they began as the same one.
     a = tl.zeros((PIXELS, CHANNELS), tl.float32)
-    b, c = a, a
+    b = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    c = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for step in range((tl.minimum(ROWS, out_height - top) - 1) * DOWN + 4):
         d = _across(x, top * DOWN - padding + step, left, channel, height, width, channels, UP)
         if (step >= 3) & ((step - 3) % DOWN == 0):

@@ -35,7 +35,7 @@ class _Blend(torch.autograd.Function):
 
 
 @triton.jit
-def _ray(SAMPLES: tl.constexpr, CHANNELS: tl.constexpr) -> tuple:
+def _ray(SAMPLES: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
     """This program's ray, its samples [S, 1] and the channels [1, F]."""
     sample = tl.arange(0, triton.next_power_of_2(SAMPLES))[:, None]
     return tl.program_id(0).to(tl.int64), sample, tl.arange(0, triton.next_power_of_2(CHANNELS))[None, :]

@@ -14,8 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from podia.models.devices import working_dtype
 
-FORWARD = {"POINTS": 32, "STEPS": 8, "num_warps": 2, "num_stages": 1}
-BACKWARD = {"POINTS": 32, "STEPS": 64, "num_warps": 4, "num_stages": 1}
+FORWARD = {"POINTS": 64, "STEPS": 8, "num_warps": 4, "num_stages": 1}
+BACKWARD = {"POINTS": 64, "STEPS": 32, "num_warps": 4, "num_stages": 1}
 
 
 def decode(
@@ -63,7 +63,7 @@ def _span(SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _cells(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+def _cells(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """Offsets into a matrix, and which of them are not padding."""
     row, column = _span(ROWS)[:, None], _span(COLUMNS)[None, :]
     return row * COLUMNS + column, (row < ROWS) & (column < COLUMNS)
@@ -86,7 +86,7 @@ def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def _tap(position: tuple, size: tl.tensor, AXES: tl.constexpr, TAP: tl.constexpr, C: tl.constexpr) -> tuple:
+def _tap(position: tl.tuple, size: tl.tensor, AXES: tl.constexpr, TAP: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """One corner in one plane: offsets [B, C] of its texels, their bilinear weights [B, 1], and which exist."""
     u = (position[AXES[TAP // 4 * 2]] + 1) * (size / 2) - 0.5
     v = (position[AXES[TAP // 4 * 2 + 1]] + 1) * (size / 2) - 0.5
@@ -99,7 +99,7 @@ def _tap(position: tuple, size: tl.tensor, AXES: tl.constexpr, TAP: tl.constexpr
 @triton.jit
 def _look_up(
     planes: tl.tensor, points: tl.tensor, live: tl.tensor, size: tl.tensor, AXES: tl.constexpr, C: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """The coordinates of points [B, 1], and their features [B, C]. Those past the end lie outside every plane."""
     position = tl.load(points, live, 2.0), tl.load(points + 1, live, 2.0), tl.load(points + 2, live, 2.0)
     features = tl.zeros((points.shape[0], _span(C).shape[0]), tl.float32)
@@ -110,16 +110,22 @@ def _look_up(
 
 
 @triton.jit
+def _decay(x: tl.tensor) -> tl.tensor:
+    """exp(-x), without the steps that tl.exp spends on denormal numbers."""
+    return tl.exp2(x * -1.4426950408889634)
+
+
+@triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     """log(1 + e) is a polynomial, within 2e-6, because the logarithm would cost more than the rest together."""
-    e = tl.exp(-tl.abs(x))
+    e = _decay(tl.abs(x))
     series = ((((-0.01833886 * e + 0.08556991) * e - 0.19376093) * e + 0.31764905) * e - 0.49787507) * e + 0.99990164
     return tl.maximum(x, 0.0) + series * e
 
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1 + tl.exp(-x))  # one instruction, where a division takes several
+    root = tl.rsqrt(1 + _decay(x))  # one instruction, where a division takes several
     return root * root
 
 
@@ -129,7 +135,8 @@ def _forward(
     density: tl.tensor, colours: tl.tensor, count: tl.tensor, size: tl.tensor,
     AXES: tl.constexpr, C: tl.constexpr, H: tl.constexpr, F: tl.constexpr, POINTS: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    image, half = tl.program_id(1).to(tl.int64), planes.dtype.element_ty
+    half: tl.constexpr = planes.dtype.element_ty
+    image = tl.program_id(1).to(tl.int64)
     planes += image * (len(AXES) // 2 * C) * size * size
     to_hidden, hidden_bias = tl.trans(_matrix(w1, H, C).to(half)), _row(b1, H)
     to_colour, colour_bias = tl.trans(_matrix(w2 + H, F, H).to(half)), _row(b2 + 1, F)
@@ -153,7 +160,8 @@ def _backward(
     count: tl.tensor, size: tl.tensor,
     AXES: tl.constexpr, C: tl.constexpr, H: tl.constexpr, F: tl.constexpr, POINTS: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    image, half = tl.program_id(1).to(tl.int64), planes.dtype.element_ty
+    half: tl.constexpr = planes.dtype.element_ty
+    image = tl.program_id(1).to(tl.int64)
     start = image * (len(AXES) // 2 * C) * size * size
     first, hidden_bias = _matrix(w1, H, C).to(half), _row(b1, H)
     second, colour_bias = _matrix(w2 + H, F, H).to(half), _row(b2 + 1, F)
@@ -178,7 +186,7 @@ def _backward(
             of_colour_bias += d_logits
             of_second = _product(tl.trans(d_logits.to(half)), hidden.to(half), of_second)
             d_hidden = _product(d_logits.to(half), second, d_hidden)
-        d_linear = d_hidden * (1 - tl.exp(-hidden))
+        d_linear = d_hidden * (1 - _decay(hidden))
         of_hidden_bias += d_linear
         of_first = _product(tl.trans(d_linear.to(half)), features, of_first)
         d_features = _product(d_linear.to(half), first)

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from podia.models.kernels.tiles import TILE, channels_last, own_tile, tile_grid, tile_shape
+from podia.models.kernels.tiles import channels_last, own_tile, tile_grid, tile_shape
 
 MOMENT_STEPS = 16
+GATED = {"ROWS": 128, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
 
 
 def group_norm(x: Tensor, norm: nn.GroupNorm, silu: bool, shift: Tensor | None = None) -> Tensor:
@@ -41,9 +42,11 @@ def add_and_norm(x: Tensor, other: Tensor | None, norm: nn.LayerNorm) -> tuple[T
     return total, normal
 
 
-def gate(x: Tensor) -> Tensor:
-    y = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
-    _gate[(triton.cdiv(y.numel(), TILE),)](x.contiguous(), y, y.numel(), y.shape[-1], TILE)
+def gated_linear(x: Tensor, layer: nn.Linear) -> Tensor:
+    rows, (outputs, inputs) = x[..., 0].numel(), layer.weight.shape
+    y = x.new_empty(*x.shape[:-1], outputs // 2)
+    grid = triton.cdiv(rows, GATED["ROWS"]) * triton.cdiv(outputs // 2, GATED["COLUMNS"])
+    _gated_linear[(grid,)](x.contiguous(), layer.weight, layer.bias, y, rows, inputs, outputs // 2, **GATED)
     return y
 
 
@@ -124,8 +127,23 @@ def _layer_norm(
 
 
 @triton.jit
-def _gate(x: tl.tensor, y: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    x += at + at // WIDTH * WIDTH
-    value, opening = tl.load(x, at < count, 0.0), tl.load(x + WIDTH, at < count, 0.0).to(tl.float32)
-    tl.store(y + at, value * (0.5 * opening * (1 + tl.erf(opening * 0.5**0.5))), at < count)
+def _gated_linear(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, y: tl.tensor, rows: tl.tensor,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both halves of the product stay in registers, so only the gated result reaches memory."""
+    blocks = tl.cdiv(OUTPUTS, COLUMNS)
+    row = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    x += (row % rows).to(tl.int64) * INPUTS + tl.arange(0, DEPTH)[None, :]  # past an edge, read what is never stored
+    weight += column % OUTPUTS * INPUTS + tl.arange(0, DEPTH)[:, None]
+    value, opening = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        real = (tl.arange(0, DEPTH) < INPUTS - start) | (INPUTS % DEPTH == 0)
+        tokens = tl.load(x + start, real[None, :], 0.0)
+        value = tl.dot(tokens, tl.load(weight + start, real[:, None], 0.0), value)
+        opening = tl.dot(tokens, tl.load(weight + start + OUTPUTS * INPUTS, real[:, None], 0.0), opening)
+    value += tl.load(bias + column % OUTPUTS)
+    opening += tl.load(bias + column % OUTPUTS + OUTPUTS)
+    gated = value * (0.5 * opening * (1 + tl.erf(opening * 0.5**0.5)))
+    tl.store(y + row.to(tl.int64) * OUTPUTS + column, gated, (row < rows) & (column < OUTPUTS))

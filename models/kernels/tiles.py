@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 2048  # elements that a program holds at once
+WIDEST = 64  # channels
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -13,9 +14,9 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def tile_shape(channels: int, size: int = TILE) -> dict[str, int]:
-    """As many channels as divide evenly, within 128, and pixels for the rest."""
+    """As many channels as divide evenly, within WIDEST, and pixels for the rest."""
     divisor = channels & -channels
-    width = min(128, divisor if divisor >= 16 else triton.next_power_of_2(channels))
+    width = min(WIDEST, divisor if divisor >= 16 else triton.next_power_of_2(channels))
     return {"PIXELS": size // width, "CHANNELS": width}
 
 
@@ -26,7 +27,7 @@ def tile_grid(x: Tensor, shape: dict[str, int], steps: int = 1) -> tuple[int, in
 
 
 @triton.jit
-def own_tile(channels: tl.tensor, CHANNELS: tl.constexpr) -> tuple:
+def own_tile(channels: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
     """This program's image, its run's number, and its channels [1, CHANNELS]."""
     blocks = tl.cdiv(channels, CHANNELS)
     channel = tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]

@@ -1,0 +1,1 @@
+"""`podia bench`: the stages' own code under a stopwatch, with no network."""

@@ -1,0 +1,168 @@
+"""Each row of the benchmark: a stage of a shortened recipe, and the stages that it needs."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from podia.bench import peers
+from podia.bench.timing import WARM_STEPS, Stopwatch, TimedJob
+from podia.bench.weights import write_models
+from podia.errors import InputError, PodiaError
+from podia.flows.plan import make_plan, require_gpu
+from podia.flows.recipe import Recipe
+from podia.models.eg3d.files import Snapshot
+from podia.models.eg3d.views import Subject
+from podia.models.mesh import generator_mesh
+from podia.models.training import CHECKPOINT_SECONDS
+from podia.presets import read_settings, validate
+from podia.storage.store import scratch_folder
+from podia.tasks.depth import depth
+from podia.tasks.finetune import finetune
+from podia.tasks.job import Job
+from podia.tasks.pairs import pairs
+from podia.tasks.ppd import ppd
+from podia.tasks.progress import log
+from podia.tasks.references import Output
+from podia.tasks.render import render
+from podia.tasks.synthesize import synthesize
+
+ROWS = ("finetune", "translate", "ppd", "render", "mesh", "prompt")
+KEYS = (
+    *("finetune_s_per_kimg", "finetune_peak_gib", "translate_s_per_image", "ppd_images_per_s"),
+    *("render_ms_per_image", "mesh_s", "compile_s", "prompt_minutes"),
+)
+PROMPT = "a horse"
+RENDERED, TRANSLATED, PAIRED, STEPS = 1000, 200, 4, 64  # how much work is timed
+SHORT_TARGETS, SHORT_STEPS = 25, 16  # of the real prompt that is extrapolated
+
+Figures = dict[str, float]
+
+
+def measure(rows: Sequence[str], preset: str, device: str | None, with_peers: bool) -> dict[str, Any]:
+    """Every key is there, and is None if its row was not asked for."""
+    if unknown := [row for row in rows if row not in ROWS]:
+        raise InputError(f"There is no row {unknown[0]!r}. Choose from: {', '.join(ROWS)}.")
+    recipe = validate(Recipe, read_settings(preset))
+    chosen = require_gpu(recipe, device)
+    name = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"cpu, {torch.get_num_threads()} threads"
+    results: dict[str, Any] = {"device": name, "torch": torch.__version__, "preset": preset} | dict.fromkeys(KEYS)
+    with scratch_folder() as folder:
+        bench = Bench(preset, recipe, chosen, folder, with_peers)
+        for row in dict.fromkeys(rows or ROWS):
+            figures = {key: float(f"{value:.4g}") for key, value in getattr(bench, f"time_{row}")().items()}
+            log.info("%s: %s", row, json.dumps(figures))
+            results |= figures
+    return results | {"prompt_minutes_is": "extrapolated from a shortened adapt, with the shared stages cached"}
+
+
+class Bench:
+    def __init__(self, preset: str, recipe: Recipe, device: torch.device, folder: Path, with_peers: bool) -> None:
+        self.preset, self.whole, self.device, self.folder, self.watch = preset, recipe, device, folder, Stopwatch()
+        self.with_peers, self.job = with_peers, partial(TimedJob, watch=self.watch)
+        series = 2 + recipe.pairs.source.translations + recipe.pairs.other.translations
+        self.settings: dict[str, Any] = {
+            "render.count": RENDERED,
+            "pairs.count": PAIRED,
+            "ppd.epochs": (WARM_STEPS + STEPS - 0.5) * recipe.ppd.batch / (PAIRED * series),
+            "synthesize.count": TRANSLATED,
+            "finetune.kimg": self._kimg(WARM_STEPS + STEPS),
+            "finetune.blur_share": 1,  # or the blur would be over before the stopwatch starts
+        }
+        if not all(Path(location).exists() for _, location in recipe.models):
+            log.info("Making models of the published sizes, with random weights")
+            self.settings |= {f"models.{role}": path for role, path in write_models(folder, device).items()}
+        self.recipe = validate(Recipe, read_settings(preset, overrides=self.settings))
+        self.plan = make_plan(self.recipe, PROMPT, store=str(folder / "store"), device=str(device))
+        self.run, self.models = self.plan.run, self.plan.models
+
+    def _kimg(self, steps: int) -> float:
+        return (steps - 0.5) * self.whole.finetune.batch / 1000  # a run's steps are rounded up
+
+    def _pace(self, made: Output) -> float:
+        return self.watch[made.name]
+
+    @cached_property
+    def sources(self) -> Output:
+        return render.alone(self.job, self.run, self.recipe.render, self.models.source)
+
+    @cached_property
+    def depths(self) -> Output:
+        return depth.alone(Job, self.run, self.sources, self.models.depth_guided)
+
+    @cached_property
+    def specialised(self) -> Output:
+        run, recipe, models = self.run, self.recipe, self.models
+        sources, depths = self.sources.first(PAIRED), self.depths.first(PAIRED)
+        examples = pairs.alone(Job, run, recipe.pairs, sources, models.source, models.other, models.general)
+        return ppd.alone(self.job, run, recipe.ppd, examples, depths, models.depth_guided, models.general)
+
+    @cached_property
+    def seconds_per_image(self) -> float:
+        inputs = self.sources.first(TRANSLATED), self.depths.first(TRANSLATED), self.specialised, self.models.general
+        return self._pace(synthesize.alone(self.job, self.run, self.recipe.synthesize, self.plan.texts, *inputs))
+
+    @cached_property
+    def fine_tuning(self) -> Figures:
+        """Source images stand in for targets."""
+        targets, on_gpu = self.sources, self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(self.device)
+        finetune.alone(self.job, self.run, self.recipe.finetune, targets, self.models.source, self.models.discriminator)
+        memory = {"finetune_peak_gib": torch.cuda.max_memory_allocated(self.device) / 2**30} if on_gpu else {}
+        return {"finetune_s_per_kimg": 1000 * self.watch["finetune"] / self.recipe.finetune.batch} | memory
+
+    def time_finetune(self) -> Figures:
+        return self.fine_tuning
+
+    def time_translate(self) -> Figures:
+        return self._beside_peers("translate_s_per_image", self.seconds_per_image, peers.translation)
+
+    def time_ppd(self) -> Figures:
+        pace = self._pace(self.specialised)
+        return self._beside_peers("ppd_images_per_s", self.recipe.ppd.batch / pace, peers.ppd_training)
+
+    def _beside_peers(self, key: str, ours: float, peer: Callable[..., float]) -> Figures:
+        figures = {key: ours}
+        for name in ("stock", "compiled") if self.with_peers else ():
+            log.info("%s is %.4g; now with %s diffusers", key, ours, name)
+            figures[f"{key}_{name}_diffusers"] = peer(self.plan, compiled=name == "compiled")
+        return figures
+
+    def time_render(self) -> Figures:
+        return {"render_ms_per_image": 1000 * self._pace(self.sources)}
+
+    def time_mesh(self) -> Figures:
+        """From a seed to a coloured mesh in memory. The first is a warm-up."""
+        generator = Snapshot(self.models.source.path).generator(self.device)
+        for _ in range(2):
+            with self.watch.time("mesh", 1, self.device):
+                mesh = generator_mesh(Subject(generator, seed=0).field, self.recipe.export.mesh)
+        return {"mesh_s": self.watch["mesh"], "mesh_faces": len(mesh.faces)}
+
+    def time_prompt(self) -> Figures:
+        """Runs `podia adapt` with the compiler's cache empty and then warm, and adds the work that was left out."""
+        finetuning = self.fine_tuning["finetune_s_per_kimg"] * (self.whole.finetune.kimg - self._kimg(SHORT_STEPS))
+        checkpoints = finetuning // CHECKPOINT_SECONDS * self.watch["checkpoint"]
+        translating = self.seconds_per_image * (self.whole.synthesize.count - SHORT_TARGETS)
+        cold, warm = self._adapt("a horse"), self._adapt("a rabbit")
+        minutes = (warm + translating + finetuning + checkpoints) / 60
+        return {"compile_s": cold - warm, "short_prompt_s": warm, "prompt_minutes": minutes}
+
+    def _adapt(self, prompt: str) -> float:
+        short = self.settings | {"synthesize.count": SHORT_TARGETS, "finetune.kimg": self._kimg(SHORT_STEPS)}
+        command = [sys.executable, "-m", "podia", "adapt", prompt, "--preset", self.preset, "--store", self.run.store]
+        command += ["--device", self.run.device, *(f"--set={key}={json.dumps(x)}" for key, x in short.items())]
+        # Its own Prefect and its own cache, so that the user's are neither used nor changed.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        environment |= {"PREFECT_HOME": str(self.folder / "prefect"), "TRITON_CACHE_DIR": str(self.folder / "triton")}
+        with self.watch.time(prompt, 1, self.device):
+            if subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=False).returncode:
+                raise PodiaError("The shortened adapt failed, for the reason above.")
+        return self.watch[prompt]
