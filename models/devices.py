@@ -85,8 +85,8 @@ def download(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def points_per_call(device: torch.device) -> int:
-    """How many points to ask a field about at once."""
-    return 2**22 if device.type == "cuda" else 2**18
+    """How many points to ask a field about at once: enough to fill a GPU, and few enough for a CPU's cache."""
+    return 2**22 if device.type == "cuda" else 2**16
 
 
 @dataclass

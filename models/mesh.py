@@ -61,9 +61,11 @@ def _closed_grid(density: Callable[[Tensor], Tensor], axis: Tensor, level: float
     """Densities inside an empty border, which closes what the box cuts through."""
     size = len(axis)
     grid = axis.new_empty([size + 2] * 3)
-    inner, slab = grid[1:-1, 1:-1, 1:-1], max(1, points_per_call(axis.device) // size**2)
-    for values, xs in zip(inner.split(slab), axis.split(slab), strict=True):
-        values.copy_(density(torch.cartesian_prod(xs, axis, axis)[None]).view_as(values))
+    inner, lines = grid[1:-1, 1:-1, 1:-1], max(1, points_per_call(axis.device) // size)
+    slab = max(1, lines // size)
+    for layers, xs in zip(inner.split(slab), axis.split(slab), strict=True):
+        for values, ys in zip(layers.split(lines, 1), axis.split(lines), strict=True):
+            values.copy_(density(torch.cartesian_prod(xs, ys, axis)[None]).view_as(values))
     low, high = float(inner.amin()), float(inner.amax())
     if not low < level < high:
         raise NoSurfaceError(f"There is no surface at level {level:g}: the density runs from {low:.3g} to {high:.3g}.")

@@ -1,14 +1,15 @@
 """Volume rendering of any field: where to sample along rays, and how to composite the samples."""
 
 from collections.abc import Callable
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 
 from podia.config import Config
+from podia.models.devices import points_per_call
 from podia.models.kernels import twin_of
 
 SURFACE_DENSITY = 10.0  # the raw density at which EG3D draws its surfaces
@@ -44,25 +45,33 @@ def render_rays(
 ) -> Composite:
     """Composites rays [N, R, 3]. `jitter` [N, R, coarse + fine] is uniform; without it samples sit mid-stratum."""
 
+    if jitter is None:
+        quantiles = (torch.arange(volume.fine_samples, device=origins.device) + 0.5) / volume.fine_samples
+        jitter = pad(quantiles, (volume.coarse_samples, 0), value=0.5).expand(*directions.shape[:2], -1)
+    coarse_jitter, fine_jitter = jitter.split([volume.coarse_samples, volume.fine_samples], -1)
+    depths = _coarse_depths(origins, directions, volume, coarse_jitter)
+    if not depths.is_cpu or torch.is_grad_enabled():
+        return _trace(field, origins, directions, depths, fine_jitter)
+    count = max(1, points_per_call(depths.device) // depths[:, 0].numel())
+    pieces = zip(*(x.split(count, 1) for x in (directions, depths, fine_jitter)), strict=True)
+    traced = [_trace(field, origins, *piece) for piece in pieces]
+    return Composite(*(torch.cat(parts, -1) for parts in zip(*traced, strict=True)))
+
+
+def _trace(field: RadianceField, origins: Tensor, directions: Tensor, depths: Tensor, quantiles: Tensor) -> Composite:
+    """Samples at the coarse depths [N, R, S], and then at these quantiles of where they found matter."""
+
     def sample(depths: Tensor) -> tuple[Tensor, Tensor]:
         points = torch.addcmul(origins[:, :, None], depths[..., None], directions[:, :, None])
         density, colour = field(points.flatten(1, 2))
         return density.view_as(depths), colour.unflatten(2, depths.shape[1:])
 
-    if jitter is None:
-        quantiles = (torch.arange(volume.fine_samples, device=origins.device) + 0.5) / volume.fine_samples
-        jitter = pad(quantiles, (volume.coarse_samples, 0), value=0.5).expand(*directions.shape[:2], -1)
-    coarse_jitter, fine_jitter = jitter.split([volume.coarse_samples, volume.fine_samples], -1)
-
-    depths = _coarse_depths(origins, directions, volume, coarse_jitter)
     density, colour = sample(depths)
-    colours = [colour]
-    if volume.fine_samples:
-        fine = _fine_depths(depths.detach(), _interval_weights(density.detach(), depths.detach()), fine_jitter)
-        fine_density, fine_colour = sample(fine)
-        depths, density = torch.cat([depths, fine], -1), torch.cat([density, fine_density], -1)
-        colours.append(fine_colour)
-    return composite(depths, density, colours)
+    if not quantiles.numel():
+        return composite(depths, density, [colour])
+    fine = _fine_depths(depths.detach(), _interval_weights(density.detach(), depths.detach()), quantiles)
+    fine_density, fine_colour = sample(fine)
+    return composite(torch.cat([depths, fine], -1), torch.cat([density, fine_density], -1), [colour, fine_colour])
 
 
 def composite(depths: Tensor, density: Tensor, colours: list[Tensor]) -> Composite:
@@ -82,6 +91,25 @@ def composite(depths: Tensor, density: Tensor, colours: list[Tensor]) -> Composi
 def blend(colour: Tensor, weights: Tensor) -> Tensor:
     """Colours [N, F, R, S] and weights [N, R, S] to their sum [N, F, R] along each ray."""
     return (colour * weights[:, None]).sum(-1)
+
+
+class _Softplus(torch.autograd.Function):
+    """torch's own spends most of a CPU render in log1p, whose accuracy near zero is of no use here."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.relu().sub_(x.abs().sigmoid_().log_())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return torch.sigmoid(x).mul_(gradient)
+
+
+def softplus(x: Tensor) -> Tensor:
+    result: Tensor = _Softplus.apply(x) if x.is_cpu else torch.nn.functional.softplus(x)
+    return result
 
 
 def _midpoints(x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The command line. Results go to stdout and progress to stderr."""
 
+import ctypes
 import json as jsonlib
 import logging
+import platform
 import re
 import sys
 from collections.abc import Sequence
@@ -216,7 +218,16 @@ class StderrHandler(logging.Handler):
         print(self.format(record), file=sys.stderr)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system at once, and a CPU spends a third of a render getting them again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(mmap_threshold, 2**28)
+        mallopt(trim_threshold, 2**30)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    _keep_freed_memory()
     handler = StderrHandler()
     handler.addFilter(logging.Filter("podia"))  # Prefect's own log goes to its UI
     logging.basicConfig(format="%(message)s", handlers=[handler])

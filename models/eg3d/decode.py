@@ -1,6 +1,6 @@
 """The radiance field as one operation: tri-plane lookup and the decoder, from points to density and colour."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch.nn.functional import grid_sample
 
 from podia.models.eg3d.layers import Dense
 from podia.models.kernels import twin_of
+from podia.models.volume import softplus
 
 AxisPair = Literal["xy", "xz", "yx", "yz", "zx", "zy"]
 PlaneAxes = tuple[AxisPair, AxisPair, AxisPair]  # the coordinates that index each plane's columns and rows
@@ -33,55 +34,37 @@ class Decoder(nn.Module):
         return DecoderWeights(*hidden.scaled(), *output.scaled())
 
 
-def fold_planes(planes: Tensor, axes: PlaneAxes) -> dict[str, Tensor]:
-    """Planes [N, 3C, R, R] as maps [N, C, R, R] whose lookups add up to the three planes' mean.
+class Planes(NamedTuple):
+    maps: Tensor  # [N, P, R, R, C], whose lookups add up to the three planes' mean
+    axes: tuple[int, ...]  # for each map, the coordinate of its columns and that of its rows
 
-    Two planes over the same coordinates become one, which saves a third of the lookups in NVIDIA's layout.
-    """
+
+def fold_planes(planes: Tensor, axes: PlaneAxes) -> Planes:
+    """Takes [N, 3C, R, R]. Two planes over the same coordinates become one, which saves NVIDIA's layout a third."""
     folded: dict[str, Tensor] = {}
     for pair, plane in zip(axes, planes.movedim(1, -1).chunk(3, -1), strict=True):
         name = "".join(sorted(pair))
         oriented = plane if name == pair else plane.transpose(1, 2)
         folded[name] = folded[name] + oriented if name in folded else oriented
-    return {name: (plane / 3).contiguous().movedim(-1, 1) for name, plane in folded.items()}
+    return Planes(torch.stack(list(folded.values()), 1).div_(3), tuple(map("xyz".index, "".join(folded))))
 
 
 @twin_of("decode")
-def decode(
-    points: Tensor, planes: dict[str, Tensor], weights: DecoderWeights, colour: bool = True
-) -> tuple[Tensor, Tensor]:
+def decode(points: Tensor, planes: Planes, weights: DecoderWeights, colour: bool = True) -> tuple[Tensor, Tensor]:
     """Raw density [N, M] and colour [N, F, M] at points [N, M, 3] in [-1, 1]. Without `colour`, F is 0."""
-    first, *others = (
-        grid_sample(plane, _project(points, pair)[:, None], align_corners=False)[:, :, 0]
-        for pair, plane in planes.items()
-    )
-    features = sum(others, first)
+    # The planes go side by side in the batch, which is all that grid_sample spreads over a CPU's threads.
+    columns, rows = (torch.stack([points[..., axis] for axis in planes.axes[start::2]], 1) for start in (0, 1))
+    grid = torch.stack([columns, rows], -1).flatten(0, 1)[:, None]
+    maps = planes.maps.flatten(0, 1).movedim(-1, 1)
+    features = grid_sample(maps, grid, align_corners=False)
+    features = features.view(len(points), -1, maps.shape[1], points.shape[1]).sum(1)
 
     def layer(weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
         return torch.baddbmm(bias[:, None], weight.expand(len(x), -1, -1), x)
 
-    hidden = _Softplus.apply(layer(weights.hidden, weights.hidden_bias, features))
+    hidden = softplus(layer(weights.hidden, weights.hidden_bias, features))
     # Density spans hundreds, and an error of 1 moves the surface.
     with torch.autocast(points.device.type, enabled=False):
         density = layer(weights.output[:1], weights.output_bias[:1], hidden.float())[:, 0]
-    rows = slice(1, None if colour else 1)
-    return density, layer(weights.output[rows], weights.output_bias[rows], hidden).sigmoid()
-
-
-class _Softplus(torch.autograd.Function):
-    """torch's own spends most of a CPU render in log1p, whose accuracy near zero is of no use here."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x.relu().sub_(x.abs().sigmoid_().log_())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        return torch.sigmoid(x).mul_(gradient)
-
-
-def _project(points: Tensor, pair: str) -> Tensor:
-    first, second = ("xyz".index(axis) for axis in pair)
-    return points[..., first : second + 1 : second - first].contiguous()
+    wanted = slice(1, None if colour else 1)
+    return density, layer(weights.output[wanted], weights.output_bias[wanted], hidden).sigmoid()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from podia.config import Config
 from podia.models.cameras import CAMERA_SIZE, Rig, rays
 from podia.models.devices import upload, working_dtype
-from podia.models.eg3d.decode import NVIDIA_PLANES, Decoder, PlaneAxes, decode, fold_planes
+from podia.models.eg3d.decode import NVIDIA_PLANES, Decoder, PlaneAxes, Planes, decode, fold_planes
 from podia.models.eg3d.layers import Mapping, StyledConv, ToImage
 from podia.models.eg3d.ops import smooth
 from podia.models.images import resize
@@ -234,7 +234,7 @@ class Generator(nn.Module):
 class TriPlaneField:
     """The density and colour of a batch of identities, at points in world coordinates."""
 
-    def __init__(self, generator: Generator, planes: dict[str, Tensor]) -> None:
+    def __init__(self, generator: Generator, planes: Planes) -> None:
         self.planes, self.weights, self.config = planes, generator.decoder.weights(), generator.config
 
     def __call__(self, points: Tensor, colour: bool = True) -> tuple[Tensor, Tensor]:

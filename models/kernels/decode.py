@@ -19,37 +19,33 @@ BACKWARD = {"POINTS": 64, "STEPS": 32, "num_warps": 4, "num_stages": 1}
 
 
 def decode(
-    points: Tensor, planes: dict[str, Tensor], weights: Sequence[Tensor], colour: bool = True
+    points: Tensor, planes: tuple[Tensor, tuple[int, ...]], weights: Sequence[Tensor], colour: bool = True
 ) -> tuple[Tensor, Tensor]:
     assert not points.requires_grad, "the kernel has no gradient for points"
-    axes = tuple("xyz".index(axis) for pair in planes for axis in pair)
-    density, colours = _Decode.apply(points.contiguous(), axes, colour, *weights, *planes.values())
+    density, colours = _Decode.apply(points.contiguous(), *planes, colour, *(x.contiguous() for x in weights))
     return density, colours.transpose(1, 2)
 
 
 class _Decode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, points: Tensor, axes: tuple[int, ...], colour: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        weights, planes = [weight.contiguous() for weight in inputs[:4]], inputs[4:]
-        (batch, count, _), (_, channels, _, size) = points.shape, planes[0].shape
-        stacked = points.new_empty(batch, len(planes), size, size, channels, dtype=working_dtype(points.device))
-        for place, plane in zip(stacked.unbind(1), planes, strict=True):
-            place.copy_(plane.movedim(1, -1))
+    def forward(ctx: Any, points: Tensor, maps: Tensor, axes: tuple[int, ...], colour: bool, *weights: Tensor) -> Any:
+        maps = maps.to(working_dtype(points.device)).contiguous()
+        (batch, count, _), (*_, size, channels) = points.shape, maps.shape
         features = len(weights[2]) - 1 if colour else 0
-        density, colours = points.new_empty(batch, count), stacked.new_empty(batch, count, features)
+        density, colours = points.new_empty(batch, count), maps.new_empty(batch, count, features)
         ctx.sizes = count, size, axes, channels, len(weights[0]), features
-        ctx.save_for_backward(points, stacked, *weights)
-        _forward[_grid(points, FORWARD)](points, stacked, *weights, density, colours, *ctx.sizes, **FORWARD)
+        ctx.save_for_backward(points, maps, *weights)
+        _forward[_grid(points, FORWARD)](points, maps, *weights, density, colours, *ctx.sizes, **FORWARD)
         return density, colours
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_density: Tensor, d_colours: Tensor) -> tuple[Tensor | None, ...]:
         points, *inputs = ctx.saved_tensors
-        d_planes, *d_weights = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs)
+        d_maps, *d_weights = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs)
         upstream = d_density.contiguous(), d_colours.contiguous()
-        _backward[_grid(points, BACKWARD)](points, *inputs, *upstream, d_planes, *d_weights, *ctx.sizes, **BACKWARD)
-        return None, None, None, *d_weights, *d_planes.movedim(-1, 2).unbind(1)
+        _backward[_grid(points, BACKWARD)](points, *inputs, *upstream, d_maps, *d_weights, *ctx.sizes, **BACKWARD)
+        return None, d_maps, None, None, *d_weights
 
 
 def _grid(points: Tensor, launch: dict[str, int]) -> tuple[int, int]:
