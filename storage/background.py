@@ -1,5 +1,6 @@
 """Reading and writing while the models compute."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
@@ -25,26 +26,22 @@ def read_ahead(items: Iterable[T]) -> Iterator[T]:
 
 
 class Background:
-    """Does one piece of work at a time, in order. A failure is raised by the next call, or on leaving."""
+    """Does up to `width` pieces of work at a time. A failure is raised by a later call, or on leaving."""
 
-    def __init__(self) -> None:
-        self.worker = ThreadPoolExecutor(1)
-        self.pending: Future[None] | None = None
+    def __init__(self, width: int = 1) -> None:
+        self.workers, self.width = ThreadPoolExecutor(width), width
+        self.pending: deque[Future[None]] = deque()
 
     def start(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Waits for the piece before, so that unfinished work never piles up in memory."""
-        self.wait()
-        self.pending = self.worker.submit(work, *arguments)
-
-    def wait(self) -> None:
-        pending, self.pending = self.pending, None
-        if pending:
-            pending.result()
+        """Waits for a free worker, so that unfinished work never piles up in memory."""
+        while self.pending and (len(self.pending) == self.width or self.pending[0].done()):
+            self.pending.popleft().result()
+        self.pending.append(self.workers.submit(work, *arguments))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        self.worker.shutdown()  # finished work is kept, whatever failed after it
-        if not failure:
-            self.wait()
+        self.workers.shutdown()  # finished work is kept, whatever failed after it
+        for piece in () if failure else self.pending:
+            piece.result()

@@ -52,7 +52,8 @@ def write_shard(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         encoded = in_threads(lambda picture: encode_picture(picture, compress_level=1), columns[name])
         columns[name] = pa.array([{"bytes": data, "path": None} for data in encoded], _IMAGE)
     features = {name: {"_type": "Image"} for name in images}
-    pq.write_table(pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), path)
+    table = pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    pq.write_table(table, path, compression="none", use_dictionary=False)  # nearly all of it is PNG already
 
 
 def read_shard(data: bytes, count: int = SHARD_ROWS) -> list[Row]:

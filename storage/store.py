@@ -18,6 +18,7 @@ from podia.storage.keys import key_of, sha256_of
 from podia.storage.manifest import FORMAT, File, Manifest, Spec
 
 MANIFEST = "manifest.json"
+ALWAYS_READ_BELOW = 2**20  # bytes, which cost no more to read than to ask about
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "created")  # what one file system or another changes at every write
 
 
@@ -69,9 +70,9 @@ class Store:
         return None
 
     def is_whole(self, file: File) -> bool:
-        """A file that nothing has touched is not read: the shared stages hold gigabytes that a prompt never needs."""
+        """A large, untouched file is not read: the shared stages hold gigabytes that a prompt never needs."""
         try:
-            if file.stamp and file.stamp == self._stamp(file.path):
+            if file.size >= ALWAYS_READ_BELOW and file.stamp and file.stamp == self._stamp(file.path):
                 return True
             with self.fs.open(self._locate(file.path), "rb") as stream:
                 return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256

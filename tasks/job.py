@@ -24,6 +24,7 @@ from podia.tasks.references import PREVIEW, BatchSizes, Output, Work
 
 SHOWN = 8  # pictures in a row of a preview
 TILE = 128
+SHARD_WRITERS = 3  # a GPU renders a shard in less time than it takes to encode, hash and store one
 
 # Takes row ids, and then those rows of each dataset that it reads. What it returns is read in the background.
 RowMaker = Callable[..., Iterable[Row]]
@@ -52,7 +53,7 @@ class Job:
         `reads` are the stage's upstream datasets, under the names of its arguments.
         """
         batch, label = self.batch(work), self.spec.stage if series == "rows" else f"{self.spec.stage} ({series})"
-        with progress(label, count) as report, Background() as writer:
+        with progress(label, count) as report, Background(SHARD_WRITERS) as writer:
             for ids, spec, upstream in read_ahead(self._missing_shards(count, series, reads)):
                 report(ids.start)
                 parts = []

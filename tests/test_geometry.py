@@ -9,10 +9,14 @@ import torch
 import trimesh
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial import KDTree
+from skimage import measure
+from torch.nn.functional import pad
 
 from podia import InputError
 from podia.models.cameras import Rig, mirror, rays, read_camera
 from podia.models.eg3d.decode import NVIDIA_PLANES, DecoderWeights, decode, fold_planes
+from podia.models.marching import marching_cubes
 from podia.models.mesh import NoSurfaceError, extract_surface, save_mesh
 from podia.models.volume import Volume, render_rays
 
@@ -89,6 +93,34 @@ def test_a_mesh_is_in_world_units_closed_outward_and_without_specks():
     assert mesh.is_watertight and mesh.body_count == 1
     np.testing.assert_allclose(mesh.center_mass, (0.1, -0.05, 0.2), atol=1e-3)
     assert mesh.volume == pytest.approx(4 / 3 * math.pi * 0.2**3, rel=0.01)
+
+
+@given(st.integers(0, 10_000))
+def test_marching_cubes_closes_any_surface(seed):
+    """Noise has every ambiguous case. scikit-image joins those its own way, but crosses the same edges."""
+    grid = pad(torch.randn(5, 6, 7, generator=torch.Generator().manual_seed(seed)), (1,) * 6, value=-1.0)
+    vertices, faces = (x.numpy() for x in marching_cubes(grid, 0.1))
+    mesh = trimesh.Trimesh(vertices, faces, process=False)
+    assert mesh.is_watertight and mesh.is_winding_consistent and mesh.volume > 0
+    expected = measure.marching_cubes(grid.numpy(), 0.1, method="lorensen")[0]
+    assert len(vertices) == len(expected) and KDTree(expected).query(vertices)[0].max() < 1e-4
+
+
+def test_only_small_pieces_are_dropped():
+    balls = [ball((x, 0.0, 0), radius) for x, radius in ((-0.3, 0.15), (0.0, 0.1), (0.2, 0.015), (0.35, 0.05))]
+    mesh = extract_surface(lambda points: torch.stack([each(points) for each in balls]).amax(0), AXIS, 10)
+    assert sorted(round(piece.center_mass[0], 2) for piece in mesh.split()) == [-0.3, 0, 0.35]
+    assert ((mesh.vertex_normals * mesh.copy(include_cache=False).vertex_normals).sum(1) > 0.9).all()
+
+
+def test_rays_traced_in_pieces_equal_rays_traced_together():
+    def field(points):
+        return ball((0.0, 0, 0), 0.1)(points), points.mT.sin()
+
+    bundle = rays(Rig().cameras(torch.tensor([-20.0, 30])), 40)
+    with torch.no_grad():
+        pieces = render_rays(field, *bundle, Volume(limits=None))
+    torch.testing.assert_close(pieces, render_rays(field, *bundle, Volume(limits=None)), atol=1e-4, rtol=0)
 
 
 def test_a_shape_that_leaves_the_box_is_closed():

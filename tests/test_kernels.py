@@ -1,5 +1,10 @@
 """Each Triton kernel against its twin: outputs, then gradients. On the GPU, or else in Triton's interpreter."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import DEVICE, kernels_on, relative_error, tiny_networks
@@ -154,3 +159,11 @@ def test_whole_networks_with_r1():
                 results.append(torch.cat([gradient.flatten() for gradient in gradients]))
     assert relative_error(results[0], results[2]) < 1e-3
     assert relative_error(results[1], results[3]) < 1e-3
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_every_kernel_compiles_and_fits_a_consumer_card(capability):
+    """The interpreter accepts code that the compiler does not."""
+    script, environment = Path(__file__).with_name("compile_kernels.py"), os.environ | {"TRITON_INTERPRET": "0"}
+    launches, shared = subprocess.check_output([sys.executable, script, str(capability)], env=environment).split()
+    assert int(launches) == 15 and int(shared) <= 99 * 1024

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
@@ -14,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from podia import InputError
+from podia import InputError, PodiaError
 from podia.storage import sources
 from podia.storage.keys import key_of
 from podia.storage.manifest import Spec
 from podia.storage.shards import SHARD_ROWS, read_shard, shard_name, shard_ranges, write_shard
-from podia.storage.store import Store, scratch_folder
+from podia.storage.store import ALWAYS_READ_BELOW, Store, scratch_folder
 
 SPEC = Spec(stage="render", version=1, config={"count": 1})
 tables = st.dictionaries(
@@ -68,6 +69,26 @@ def test_damage_is_a_miss_and_is_repaired(store, victim, damage):
     assert store.find(SPEC) is None
     save(store, b"two")
     assert store.read(store.find(SPEC).files["data"]) == b"two"
+
+
+def test_a_large_file_is_read_for_a_hit_only_once_it_has_been_touched(store, monkeypatch):
+    content, opened, open_file = bytes(ALWAYS_READ_BELOW), [], store.fs.open
+    file = save(store, content).files["data"]
+    monkeypatch.setattr(
+        store.fs, "open", lambda path, *args, **options: opened.append(path) or open_file(path, *args, **options)
+    )
+    assert store.is_whole(file) and not opened
+    time.sleep(0.02)  # a tick of the file system's clock
+    for rewritten, whole in ((content, True), (b"1" + content[1:], False)):
+        store.fs.pipe_file(f"{store.root}/{file.path}", rewritten)
+        assert store.is_whole(file) == whole
+
+
+def test_damage_that_left_no_trace_is_found_on_use(store, tmp_path):
+    file = save(store, b"one").files["data"].model_copy(update={"sha256": "0" * 64})
+    for use in (lambda: store.read(file), lambda: store.download({"data": file}, tmp_path)):
+        with pytest.raises(PodiaError, match="is damaged"):
+            use()
 
 
 def test_the_first_attempt_to_finish_wins_unless_replaced(store):
