@@ -19,6 +19,7 @@ from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.views import TRUNCATION, Subject, render_seeds
 from podia.models.images import to_pictures
 from podia.models.volume import SURFACE_DENSITY
+from podia.storage.background import Background
 from podia.storage.manifest import Figures, File
 from podia.storage.sources import fetch
 from podia.storage.store import Store
@@ -26,6 +27,7 @@ from podia.tasks.progress import log, progress
 from podia.tasks.references import PREVIEW, Output
 
 Place = str | Path
+PNG_WRITERS = 8
 
 
 class Stage(BaseModel):
@@ -141,10 +143,12 @@ def render(
     view = _visible(network, read_camera(Path(camera))) if camera else network.config.rig.cameras(yaw, pitch)
     conditioning = read_camera(Path(condition)) if condition else None
     paths = _seed_paths(seeds, out, "png")
-    with progress("render", len(paths)) as report:
+    with progress("render", len(paths)) as report, Background(PNG_WRITERS) as writer:
         for done, (seed, path) in enumerate(paths.items()):
             report(done)
-            to_pictures(render_seeds(network, [seed], view, truncation, conditioning))[0].save(path)
+            # One at a time, so that a seed's picture does not depend on its neighbours even in the last bit.
+            (picture,) = to_pictures(render_seeds(network, [seed], view, truncation, conditioning))
+            writer.start(picture.save, path)
     return list(paths.values())
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from podia.storage.background import in_threads
 SHARD_ROWS = 100
 
 Row = dict[str, Any]  # pictures and plain values
+_QUICK_PNG: dict[str, Any] = {"compress_level": 1, "compress_type": zlib.Z_RLE}
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 
@@ -49,7 +51,7 @@ def write_shard(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
     images = [name for name, value in rows[0].items() if isinstance(value, Image.Image)]
     for name in images:
-        encoded = in_threads(lambda picture: encode_picture(picture, compress_level=1), columns[name])
+        encoded = in_threads(lambda picture: encode_picture(picture, **_QUICK_PNG), columns[name])
         columns[name] = pa.array([{"bytes": data, "path": None} for data in encoded], _IMAGE)
     features = {name: {"_type": "Image"} for name in images}
     table = pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})

@@ -13,7 +13,7 @@ PREVIEW = "preview.png"
 
 Work = Literal["render", "depth", "diffusion", "finetune"]
 _ON_CPU: dict[Work, int] = {"render": 1, "depth": 4, "diffusion": 2, "finetune": 4}
-_ON_GPU: dict[Work, int] = {"render": 25, "depth": 25, "diffusion": 25, "finetune": 32}
+_ON_GPU: dict[Work, int] = {"render": 50, "depth": 25, "diffusion": 25, "finetune": 32}
 
 
 class BatchSizes(Config):
