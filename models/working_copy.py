@@ -33,5 +33,6 @@ class WorkingCopy:
 
     def hand_back_gradients(self) -> None:
         if self.is_separate:
-            pairs = [(x.grad, y.grad) for x, y in zip(self.masters, self.weights, strict=True) if y.grad is not None]
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            pairs = zip(self.masters, self.weights, strict=True)
+            gradients: list[Any] = [(master.grad, own.grad) for master, own in pairs if own.grad is not None]
+            torch._foreach_copy_([master for master, _ in gradients], [own for _, own in gradients])

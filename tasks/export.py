@@ -32,7 +32,7 @@ class ExportConfig(Config):
     mesh: MeshConfig = MeshConfig()
 
 
-@stage(version=1)
+@stage(version=2)
 def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, generator: Model) -> Figures:
     """Shows each seed before and after adaptation, over the poses that were trained, and meshes it."""
     with job.store.local_copy(adapted.files) as folder:
