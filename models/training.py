@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from podia.errors import DivergedError, InputError
 from podia.models.replay import Replay
 from podia.models.seeding import seeded
-from podia.models.working_copy import WorkingCopy
 
 CHECKPOINT_FORMAT = "1"
 CHECKPOINT_SECONDS = 120.0
@@ -141,20 +140,19 @@ class Descent:
 
     def __init__(
         self,
-        working: WorkingCopy,
+        module: nn.Module,
         loss: Callable[..., Tensor],
         optimisers: Sequence[Optimizer],
         schedule: Callable[[int], float] = lambda index: 1.0,
         draw: Callable[[int], Sequence[Tensor]] = lambda index: (),
     ) -> None:
         def differentiate(*batch: Tensor) -> Tensor:
-            working.refresh()
+            module.zero_grad()
             (value := loss(*batch)).backward()
-            nn.utils.clip_grad_norm_(working.weights, 1.0, foreach=True)
-            working.hand_back_gradients()
+            nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
             return value.detach()
 
-        self.module, self.optimisers, self.schedule = working.original, optimisers, schedule
+        self.module, self.optimisers, self.schedule = module, optimisers, schedule
         self.draw, self.differentiate = draw, Replay(differentiate)
 
     @property

@@ -30,10 +30,9 @@ with kernels_on(True):
         decode(torch.zeros(1, 96, 3), planes, Decoder(32, 64, 32, 1).weights(), colour=False)[0],
         *ops.activate(x, style[0], 256, 1, style, (torch.zeros(8, 8), style[0, 0]), (style, style)),
         ops.smooth(x, 1, down=2),
-        streamlined.group_norm(x, nn.GroupNorm(32, 320), silu=True, shift=style),
     ]
     sum(output.sum() for output in outputs).backward()
-with kernels_on(True), torch.no_grad():
+    streamlined.group_norm(x, nn.GroupNorm(32, 320), silu=True, shift=style)
     streamlined.add_with_bias(x, x, style[0])
     streamlined.add_and_norm(x.movedim(1, -1), x.movedim(1, -1), nn.LayerNorm(320))
     streamlined.gated_linear(x.movedim(1, -1), nn.Linear(320, 2560).bfloat16())

@@ -36,7 +36,7 @@ def check(function, inputs, tolerance, dtype=torch.float32, gradients=True):
     results = []
     for use_kernels in (True, False):
         leaves = [(x if use_kernels else x.float()).detach().requires_grad_(gradients) for x in inputs]
-        with kernels_on(use_kernels), torch.set_grad_enabled(gradients):
+        with kernels_on(use_kernels):
             with torch.autocast(DEVICE.type, HALF, enabled=use_kernels and dtype == HALF):
                 outputs = [y for y in function(*leaves) if y.numel()]
             torch.manual_seed(1)
@@ -113,30 +113,25 @@ def test_the_binomial_filter(channels, size, padding, up, down, dtype, tolerance
 
 @precisions
 @pytest.mark.parametrize(("channels", "groups", "size"), [(320, 32, 6), (24, 8, 35)])
-def test_group_norm(channels, groups, size, dtype, tolerance):
-    def norms(x, weight, bias, shift):
-        norm = nn.GroupNorm(groups, channels)
-        del norm.weight, norm.bias
-        norm.weight, norm.bias = weight, bias
-        return [streamlined.group_norm(x, norm, *options) for options in ((False,), (True, shift), (True, shift[:1]))]
+def test_what_samplers_use(channels, groups, size, dtype, tolerance):
+    norms = nn.GroupNorm(groups, channels, device=DEVICE), nn.LayerNorm(channels, device=DEVICE)
+    for norm in norms:
+        norm.load_state_dict({"weight": random(channels), "bias": random(channels)})
 
-    shapes = (2, channels, size, size), (channels,), (channels,), (2, channels)
-    check(norms, [random(*shape, dtype=dtype) + 1 for shape in shapes], tolerance)
-
-
-@precisions
-@pytest.mark.parametrize(("channels", "size"), [(320, 6), (24, 13)])
-def test_additions_between_blocks(channels, size, dtype, tolerance):
-    norm = nn.LayerNorm(channels, device=DEVICE)
-    norm.load_state_dict({"weight": random(channels), "bias": random(channels)})
-
-    def blocks(x, other, bias):
+    def blocks(x, other, shift):
         tokens = [y.movedim(1, -1)[:, :2] for y in (x, other)]
-        sums = streamlined.add_and_norm(*tokens, norm), streamlined.add_and_norm(tokens[0], None, norm)
-        return streamlined.add_with_bias(x, other, bias), *sums[0], *sums[1]
+        return (
+            streamlined.group_norm(x, norms[0], silu=False),
+            streamlined.group_norm(x, norms[0], silu=True, shift=shift),
+            streamlined.group_norm(x, norms[0], silu=True, shift=shift[:1]),
+            streamlined.add_with_bias(x, other, shift[0]),
+            *streamlined.add_and_norm(*tokens, norms[1]),
+            *streamlined.add_and_norm(tokens[0], None, norms[1]),
+        )
 
     images = [random(2, channels, size, size, dtype=dtype) + 2 for _ in range(2)]
-    check(blocks, [*images, random(channels, dtype=dtype)], tolerance, gradients=False)
+    with torch.no_grad():
+        check(blocks, [*images, random(2, channels, dtype=dtype)], tolerance, gradients=False)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(320, 256), (48, 80)])
@@ -171,4 +166,4 @@ def test_every_kernel_compiles_and_fits_a_consumer_card(capability):
     """The interpreter accepts code that the compiler does not."""
     script, environment = Path(__file__).with_name("compile_kernels.py"), os.environ | {"TRITON_INTERPRET": "0"}
     launches, shared = subprocess.check_output([sys.executable, script, str(capability)], env=environment).split()
-    assert int(launches) == 17 and int(shared) <= 99 * 1024
+    assert int(launches) == 15 and int(shared) <= 99 * 1024

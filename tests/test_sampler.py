@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from diffusers import StableDiffusionDepth2ImgPipeline, StableDiffusionImg2ImgPipeline, UNet2DConditionModel
-from helpers import MINI, relative_error
+from helpers import MINI
 from published import SCHEDULER, write_tokenizer
 from safetensors.torch import load_file, save_file
 
@@ -16,7 +16,6 @@ from podia.models.depth import DepthEstimator, depth_condition, depth_from_pictu
 from podia.models.devices import CPU
 from podia.models.diffusion.autoencoder import Autoencoder
 from podia.models.diffusion.denoiser import Denoiser, Schedule
-from podia.models.diffusion.ppd import EncodedPairs, PpdConfig, ppd_trainer
 from podia.models.diffusion.sampler import HandoverConfig, SamplingConfig, Translator
 from podia.models.diffusion.streamlined import Residual, is_plain, run_unet, streamline
 from podia.models.diffusion.text import tokenize
@@ -94,22 +93,6 @@ def test_a_streamlined_unet_equals_diffusers_own(linear, size):
     expected = unet(noisy.repeat(2, 1, 1, 1), t, context).sample
     assert is_plain(unet)
     torch.testing.assert_close(run_unet(streamline(unet), noisy, t, context), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
-def test_ppd_trains_on_the_gradient_of_diffusers_own_unet(dtype, tolerance, monkeypatch):
-    for module in ("ppd", "streamlined", "denoiser"):
-        monkeypatch.setattr(f"podia.models.diffusion.{module}.fast_dtype", lambda device: dtype)
-    torch.manual_seed(0)
-    pairs = EncodedPairs(torch.randn(3, 4, 16, 16), TEXTS, torch.arange(3), torch.randn(3, 1, 16, 16))
-    denoiser = Denoiser.load(DEPTH_GUIDED, TEXTS, CPU, for_training=True)
-    trainer = ppd_trainer(denoiser, pairs, PpdConfig(batch=3, learning_rate=1e-3))
-    trainer.step(0)  # so that the working copy has to catch up
-    batch, weights = trainer.draw(1), list(denoiser.unet.parameters())
-    gradients = torch.autograd.grad(denoiser.loss(*batch[:3], batch[3].float()), weights)
-    trainer.differentiate(*batch)
-    expected, actual = (torch.cat([x.flatten() for x in xs]) for xs in (gradients, [x.grad for x in weights]))
-    assert relative_error(actual, expected / expected.norm().clamp_min(1)) < tolerance
 
 
 def test_no_block_of_a_vae_escapes_streamlining():

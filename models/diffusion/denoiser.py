@@ -1,7 +1,7 @@
 """SD, DGD and PPD (supplement B.1) behind one interface: noise prediction from a text and perhaps a depth map."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,12 +63,9 @@ class Denoiser:
     def load(cls, folder: Path, texts: Sequence[str], device: torch.device, for_training: bool = False) -> Self:
         known = list(dict.fromkeys(["", *texts]))
         embeddings = dict(zip(known, embed_texts(folder, known, device).to(fast_dtype(device)), strict=True))
-        stock = cls(load_pretrained(UNet2DConditionModel, folder / "unet", device), Schedule.load(folder), embeddings)
-        return stock if for_training else stock.running(stock.unet)
-
-    def running(self, unet: UNet2DConditionModel) -> Self:
-        """The same denoiser on `unet`, which is streamlined in place if it can be."""
-        return replace(self, unet=streamline(unet), streamlined=True) if is_plain(unet) else replace(self, unet=unet)
+        unet = load_pretrained(UNet2DConditionModel, folder / "unet", device)
+        lean = is_plain(unet) and not for_training
+        return cls(streamline(unet) if lean else unet, Schedule.load(folder), embeddings, lean)
 
     @property
     def takes_depth(self) -> bool:

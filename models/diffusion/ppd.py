@@ -8,11 +8,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from podia.config import Config, Probability
-from podia.models.devices import fast_dtype, upload
+from podia.models.devices import upload
 from podia.models.diffusion.denoiser import Denoiser
 from podia.models.seeding import shuffled_rows
 from podia.models.training import Descent, warm_then_decay
-from podia.models.working_copy import WorkingCopy
 
 
 class PpdConfig(Config):
@@ -40,7 +39,6 @@ class EncodedPairs:
 
 
 def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig) -> Descent:
-    """Trains the UNet of a denoiser that was loaded `for_training`, in place."""
     unet = denoiser.unet.train().requires_grad_()
     count, device = len(pairs.texts), unet.device
 
@@ -52,5 +50,4 @@ def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig) -> D
 
     adam = torch.optim.Adam(unet.parameters(), config.learning_rate, fused=True)
     schedule = warm_then_decay(config.steps(count)) if config.decay else lambda index: 1.0
-    working = WorkingCopy(unet, fast_dtype(device))
-    return Descent(working, denoiser.running(working.module()).loss, [adam], schedule, draw)
+    return Descent(unet, denoiser.loss, [adam], schedule, draw)

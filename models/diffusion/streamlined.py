@@ -1,4 +1,4 @@
-"""diffusers' UNet and VAE rewritten: the same maths, with far fewer passes over memory."""
+"""diffusers' UNet and VAE rewritten for sampling: the same maths, with far fewer passes over memory."""
 
 from itertools import zip_longest
 from typing import Any
@@ -21,7 +21,6 @@ _PLAIN = {
     "attention_type": "default",
     "center_input_sample": False,
     "class_embed_type": None,
-    "dropout": 0,
     "dual_cross_attention": False,
     "encoder_hid_dim": None,
     "mid_block_scale_factor": 1,
@@ -45,19 +44,17 @@ def is_plain(model: Any) -> bool:
 
 
 def streamline(model: Any) -> Any:
-    """Replaces a plain model's blocks, in place, keeping its weights. A UNet then runs only through `run_unet`."""
-    replacements: dict[type, type] = {ResnetBlock2D: Residual, Transformer2DModel: Transformer}
-    if not any(weight.requires_grad for weight in model.parameters()):
-        replacements[Upsample2D] = Doubler
-    for parent in list(model.modules()):
+    """Replaces a plain model's blocks, in place. It can then only sample, and a UNet only through `run_unet`."""
+    device, replacements = model.device, {ResnetBlock2D: Residual, Transformer2DModel: Transformer, Upsample2D: Doubler}
+    for parent in list(model.requires_grad_(False).eval().modules()):
         for name, block in parent.named_children():
             if kind := LastNorm if name == "conv_norm_out" else replacements.get(type(block)):
                 parent.add_module(name, kind(block))
-    return place(model, model.device, fast_dtype(model.device))
+    return place(model, device, fast_dtype(device))
 
 
 def run_unet(unet: Any, noisy: Tensor, t: Tensor, context: Tensor) -> Tensor:
-    """[K N, C, h, w] from latents [N, C, h, w] and K texts for each [K N, L, D]. `t` is [1], or [N] if K is 1.
+    """[K N, C, h, w] from latents [N, C, h, w] at one timestep, and K texts for each [K N, L, D].
 
     Guidance's two branches are the same until they first read their texts, so that part is computed once.
     """
@@ -93,25 +90,25 @@ def _repeated(x: Tensor, rows: int) -> Tensor:
     return x if len(x) == rows else torch.cat([x] * (rows // len(x)))
 
 
-@twin_of("group_norm")
+@twin_of("diffusion")
 def group_norm(x: Tensor, norm: nn.GroupNorm, silu: bool, shift: Tensor | None = None) -> Tensor:
     """Adds `shift` [N or 1, C] to features [N, C, H, W], normalises them, and perhaps applies SiLU."""
     normal: Tensor = norm(x if shift is None else x + shift[:, :, None, None])
     return functional.silu(normal, inplace=True) if silu else normal
 
 
-@twin_of("diffusion", gradients=False)
+@twin_of("diffusion")
 def add_with_bias(x: Tensor, other: Tensor, bias: Tensor) -> Tensor:
     return (x + other).add_(bias[:, None, None])
 
 
-@twin_of("diffusion", gradients=False)
+@twin_of("diffusion")
 def add_and_norm(x: Tensor, other: Tensor | None, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
     total = x if other is None else x + other
     return total, norm(total)
 
 
-@twin_of("diffusion", gradients=False)
+@twin_of("diffusion")
 def gated_linear(x: Tensor, layer: nn.Linear) -> Tensor:
     value, opening = layer(x).chunk(2, -1)
     gated: Tensor = value * gelu(opening)
@@ -132,18 +129,31 @@ class Residual(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.block = block
+        self.block, shortcut = block, block.conv_shortcut
+        self.bias = nn.Buffer(block.conv2.bias + (0 if shortcut is None or shortcut.bias is None else shortcut.bias))
 
     def forward(self, x: Tensor, temb: Tensor | None) -> Tensor:
-        """`temb` [N or 1, D] has been through SiLU. A VAE has none."""
-        block, shift, bias = self.block, self.block.conv1.bias[None], self.block.conv2.bias
+        """`temb` [1, D] has been through SiLU. A VAE has none."""
+        block, shift = self.block, self.block.conv1.bias[None]
         if temb is not None:
             shift = shift + block.time_emb_proj(temb)
         h = conv2d(group_norm(x, block.norm1, silu=True), block.conv1.weight, padding=1)
         h = conv2d(group_norm(h, block.norm2, silu=True, shift=shift), block.conv2.weight, padding=1)
-        if shortcut := block.conv_shortcut:
-            x, bias = conv2d(x, shortcut.weight), bias + shortcut.bias
-        return add_with_bias(h, x, bias)
+        return add_with_bias(h, x if block.conv_shortcut is None else conv2d(x, block.conv_shortcut.weight), self.bias)
+
+
+class Attention(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.heads, self.to_query, self.to_out = block.heads, block.to_q, block.to_out[0]
+        self.to_key_and_value = nn.Buffer(torch.cat([block.to_k.weight, block.to_v.weight]))
+
+    def forward(self, x: Tensor, context: Tensor) -> Tensor:
+        """Tokens [N, L, C] attend to a context [N, M, D]."""
+        parts = self.to_query(x), *linear(context, self.to_key_and_value).chunk(2, -1)
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        attended: Tensor = self.to_out(scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        return attended
 
 
 class Transformer(nn.Module):
@@ -151,37 +161,28 @@ class Transformer(nn.Module):
 
     def __init__(self, block: Any) -> None:
         super().__init__()
-        self.block = block
+        (layer,) = block.transformer_blocks
+        self.norm, self.into = block.norm, block.proj_in  # a 1x1 convolution in SD 1
+        self.norm1, self.norm2, self.norm3 = layer.norm1, layer.norm2, layer.norm3
+        self.to_itself, self.to_text = Attention(layer.attn1), Attention(layer.attn2)
+        self.widen, narrow = layer.ff.net[0].proj, layer.ff.net[2]
+        self.narrow, self.out = nn.Buffer(narrow.weight.detach()), nn.Buffer(block.proj_out.weight.flatten(1).detach())
+        self.out_bias = nn.Buffer(block.proj_out.bias + self.out @ narrow.bias)
 
     def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        (layer,), into, out = self.block.transformer_blocks, self.block.proj_in, self.block.proj_out
-        tokens = group_norm(x, self.block.norm, silu=False).movedim(1, -1).flatten(1, 2)
-        h, normal = add_and_norm(_project(tokens, into, into.bias), None, layer.norm1)
-        h, normal = add_and_norm(h, _attend(layer.attn1, normal, normal), layer.norm2)
+        pixels = group_norm(x, self.norm, silu=False).movedim(1, -1)
+        h, normal = add_and_norm(
+            linear(pixels.flatten(1, 2), self.into.weight.flatten(1), self.into.bias), None, self.norm1
+        )
+        h, normal = add_and_norm(h, self.to_itself(normal, normal), self.norm2)
         x, h, normal = (_repeated(part, len(context)) for part in (x, h, normal))
-        h, normal = add_and_norm(h, _attend(layer.attn2, normal, context), layer.norm3)
-        widen, _, narrow = layer.ff.net
-        add_product = Tensor.addmm if h.requires_grad else Tensor.addmm_
-        h = add_product(h.flatten(0, 1), gated_linear(normal, widen.proj).flatten(0, 1), narrow.weight.T)
-        h = _project(h, out, _project(narrow.bias, out, out.bias))
-        return x + h.view(len(x), *x.shape[2:], -1).movedim(-1, 1)
-
-
-def _project(tokens: Tensor, layer: Any, bias: Tensor) -> Tensor:
-    """SD 2 has a linear layer here, and SD 1 a 1x1 convolution."""
-    return linear(tokens, layer.weight.flatten(1), bias)
-
-
-def _attend(layer: Any, x: Tensor, context: Tensor) -> Tensor:
-    """Tokens [N, L, C] attend to a context [N, M, D]."""
-    parts = layer.to_q(x), layer.to_k(context), layer.to_v(context)
-    query, key, value = (part.unflatten(-1, (layer.heads, -1)).transpose(1, 2) for part in parts)
-    attended: Tensor = layer.to_out[0](scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
-    return attended
+        h, normal = add_and_norm(h, self.to_text(normal, context), self.norm3)
+        h.flatten(0, 1).addmm_(gated_linear(normal, self.widen).flatten(0, 1), self.narrow.T)
+        return x + linear(h, self.out, self.out_bias).unflatten(1, x.shape[2:]).movedim(-1, 1)
 
 
 class Doubler(nn.Module):
-    """Repeating pixels, then a 3x3 convolution, as one transposed 4x4: 4/9 of the arithmetic, but not trainable."""
+    """Repeating pixels and then a 3x3 convolution is a transposed 4x4 one, with 4/9 of the arithmetic."""
 
     def __init__(self, block: Any) -> None:
         super().__init__()

@@ -17,16 +17,13 @@ from torch import Tensor
 Twin = TypeVar("Twin", bound=Callable[..., Any])
 
 
-def twin_of(module: str, gradients: bool = True) -> Callable[[Twin], Twin]:
-    """Sends a call to the kernel in `module` when its first argument is on a GPU that can run it.
-
-    A kernel without `gradients` leaves training to its twin.
-    """
+def twin_of(module: str) -> Callable[[Twin], Twin]:
+    """Sends a call to the kernel in `module` when its first argument is on a GPU that can run it."""
 
     def decorate(twin: Twin) -> Twin:
         @wraps(twin)
         def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not runs_kernels(x.device) or (torch.is_grad_enabled() and not gradients):
+            if not runs_kernels(x.device):
                 return twin(x, *args, **kwargs)
             with torch.cuda.device_of(x):  # Triton launches on the current GPU, wherever the tensors are
                 return getattr(import_module(f"{__name__}.{module}"), twin.__name__)(x, *args, **kwargs)

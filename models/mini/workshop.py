@@ -15,7 +15,6 @@ from podia.models.eg3d.layers import Conv, Dense, StyledConv
 from podia.models.mini.photos import Photos, biased_photos
 from podia.models.seeding import seeded
 from podia.models.training import Descent, Trainer, warm_then_decay
-from podia.models.working_copy import WorkingCopy
 
 
 @dataclass
@@ -42,9 +41,7 @@ class Workshop:
     def fit(self, module: nn.Module, loss: Callable[[], Tensor], steps: int, learning_rate: float) -> None:
         steps = self.scaled(steps)
         place(module, CPU).train().requires_grad_()
-        self.train(
-            Descent(WorkingCopy(module), loss, _optimisers(module, learning_rate), warm_then_decay(steps)), steps
-        )
+        self.train(Descent(module, loss, _optimisers(module, learning_rate), warm_then_decay(steps)), steps)
         module.eval().requires_grad_(False)
 
 
