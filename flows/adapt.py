@@ -1,12 +1,15 @@
 """PODIA-3D: from a prompt to an adapted generator."""
 
+from contextlib import suppress
 from typing import Any
 
 from prefect import flow
 
+from podia.errors import PodiaError
 from podia.flows.plan import Plan, make_plan
-from podia.flows.recipe import Recipe
-from podia.presets import read_settings, validate
+from podia.flows.request import Request
+from podia.storage.runs import note_failure
+from podia.storage.store import Store
 from podia.tasks.depth import depth
 from podia.tasks.export import export
 from podia.tasks.finetune import finetune
@@ -36,14 +39,25 @@ def stages(plan: Plan) -> list[Output]:
         specialised,
         models.general,
     )
-    if plan.preview:
+    if plan.request.preview:
         return [sources, depths, examples, specialised, targets]
     adapted = finetune(run, recipe.finetune, targets, models.source, models.discriminator)
     results = export(run, recipe.export, recipe.render.poses, adapted, models.source)
     return [sources, depths, examples, specialised, targets, adapted, results]
 
 
-adapt_planned = flow(name="adapt", flow_run_name="{plan.prompt}", persist_result=False)(stages)
+def recorded(plan: Plan) -> list[Output]:
+    """The stages, with the run and any failure noted in the store."""
+    plan.request.record(store := Store(plan.run.store))
+    try:
+        return stages(plan)
+    except Exception as error:
+        with suppress(Exception):  # the store may be what failed
+            note_failure(store, plan.run.id, str(error) if isinstance(error, PodiaError) else type(error).__name__)
+        raise
+
+
+adapt_planned = flow(name="adapt", flow_run_name="{plan.request.prompt}", persist_result=False)(recorded)
 
 
 @flow(name="adapt", flow_run_name="{prompt}", persist_result=False)
@@ -59,5 +73,7 @@ def adapt(
     force: tuple[str, ...] = (),
 ) -> list[Output]:
     """Adapts the source generator to a prompt. `settings` has dotted keys, such as {"finetune.kimg": 20}."""
-    recipe = validate(Recipe, read_settings(preset, overrides=settings))
-    return stages(make_plan(recipe, prompt, subclasses, debias, preview, store, device or None, force))
+    request = Request(
+        prompt=prompt, subclasses=subclasses, debias=debias, preview=preview, preset=preset, settings=settings or {}
+    )
+    return recorded(make_plan(request, store, device or None, force))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -12,18 +13,18 @@ from prefect.runtime import deployment
 from podia.config import Config
 from podia.errors import InputError
 from podia.flows.recipe import Recipe
+from podia.flows.request import STAGES, Request
 from podia.models.devices import choose_device
 from podia.models.diffusion.denoiser import Schedule
 from podia.models.diffusion.folders import DEPTH_GUIDED_PARTS, GENERAL_PARTS, require_complete
 from podia.models.diffusion.text import tokenize
 from podia.models.eg3d.files import Snapshot
 from podia.storage import sources
-from podia.storage.store import Store
+from podia.storage.store import Store, store_url
 from podia.tasks.job import SHOWN
 from podia.tasks.references import Model, Run
 
-STAGES = ("render", "depth", "pairs", "ppd", "synthesize", "finetune", "export")
-_PARTS: Mapping[str, Mapping[str, bool]] = {"general": GENERAL_PARTS, "depth_guided": DEPTH_GUIDED_PARTS}
+_PARTS: Mapping[str, dict[str, bool]] = {"general": GENERAL_PARTS, "depth_guided": DEPTH_GUIDED_PARTS}
 
 
 class Models(Config):
@@ -35,26 +36,17 @@ class Models(Config):
 
 
 class Plan(Config):
-    prompt: str
+    request: Request
     texts: list[str]
-    preview: bool
     recipe: Recipe
     models: Models
     run: Run
 
 
 def make_plan(
-    recipe: Recipe,
-    prompt: str,
-    subclasses: Sequence[str] = (),
-    debias: bool = False,
-    preview: bool = False,
-    store: str | None = None,
-    device: str | None = None,
-    force: Sequence[str] = (),
-    dry_run: bool = False,
+    request: Request, store: str = "", device: str | None = None, force: Sequence[str] = (), dry_run: bool = False
 ) -> Plan:
-    texts = recipe.prompts.texts(prompt, subclasses, debias)
+    recipe, texts = request.recipe(), request.texts()
     if recipe.synthesize.count < len(texts):
         raise InputError(
             f"synthesize.count is {recipe.synthesize.count}, too few for {len(texts)} subclasses. Raise it."
@@ -62,7 +54,8 @@ def make_plan(
     if unknown := [name for name in force if name not in STAGES]:
         raise InputError(f"There is no stage {unknown[0]!r} to force. Choose from: {', '.join(STAGES)}.")
     chosen = choose_device(device) if dry_run else require_gpu(recipe, device)
-    if preview:
+    _check_scale(recipe, chosen)
+    if request.preview:
         few = recipe.synthesize.model_copy(update={"count": min(SHOWN, recipe.synthesize.count)})
         recipe = recipe.model_copy(update={"synthesize": few})
     store = _locate_store(store)
@@ -72,8 +65,16 @@ def make_plan(
     if not dry_run:
         _check_generators(recipe, models)
         _check_diffusion(recipe, models, texts)
-    run = Run(store=store, device=str(chosen), batch=recipe.batch, force=tuple(force), dry_run=dry_run)
-    return Plan(prompt=prompt, texts=texts, preview=preview, recipe=recipe, models=models, run=run)
+    run = Run(
+        id=request.id,
+        store=store,
+        device=str(chosen),
+        scale=recipe.scale,
+        batch=recipe.batch,
+        force=tuple(force),
+        dry_run=dry_run,
+    )
+    return Plan(request=request, texts=texts, recipe=recipe, models=models, run=run)
 
 
 def require_gpu(recipe: Recipe, device: str | None) -> torch.device:
@@ -86,14 +87,22 @@ def require_gpu(recipe: Recipe, device: str | None) -> torch.device:
     return chosen
 
 
-def _locate_store(given: str | None) -> str:
-    """A URL or an absolute path."""
-    url = given or os.environ.get("PODIA_STORE") or str(sources.home() / "store")
+def _check_scale(recipe: Recipe, device: torch.device) -> None:
+    scale, gpus = recipe.scale, torch.cuda.device_count() if device.index is None else 1
+    if device.type == "cuda" and scale.ranks > gpus:
+        raise InputError(f"scale.ranks is {scale.ranks}, but the device {device} has {gpus} GPUs.")
+    if scale.scheduler and scale.workers == 1:
+        raise InputError("scale.scheduler is set, so set scale.workers to the number of its workers to use.")
+    if scale.workers > 1 and not find_spec("prefect_dask"):
+        raise InputError('scale.workers needs Dask. Install podia with its extra: pip install ".[dask]".')
+
+
+def _locate_store(given: str) -> str:
     # A worker runs a flow in a temporary folder, and would delete a relative store along with it.
-    if deployment.id and "://" not in url and not Path(url).expanduser().is_absolute():
+    url = given or os.environ.get("PODIA_STORE")
+    if deployment.id and url and "://" not in url and not Path(url).expanduser().is_absolute():
         raise InputError(f"The store {url!r} is a relative path. A deployment needs an absolute path or a URL.")
-    store = Store(url)
-    return store.uri() if store.is_local else url
+    return store_url(url)
 
 
 @contextmanager
@@ -115,7 +124,13 @@ def _resolve(recipe: Recipe, download: bool) -> Models:
             path = sources.fetch(location, _PARTS.get(role)) if download or not pinned else Path()
         licences = tuple(licence for mark, licence in recipe.licences.items() if mark in location.replace(os.sep, "/"))
         digest = pinned or sources.digest(path, _PARTS.get(role))
-        models[role] = Model(path=path, digest=digest, licences=licences or (f"models.{role}: not stated",))
+        models[role] = Model(
+            path=path,
+            digest=digest,
+            location=location,
+            parts=_PARTS.get(role),
+            licences=licences or (f"models.{role}: not stated",),
+        )
     return Models(**{"discriminator": models["source"]} | models)
 
 
@@ -133,6 +148,8 @@ def _check_generators(recipe: Recipe, models: Models) -> None:
                 'Set it to "" to use the discriminator that comes with the source.'
             )
     recipe.finetune.require_whole_groups(discriminator)
+    if (ranks := recipe.scale.ranks) > (groups := max(1, recipe.finetune.batch // discriminator.group_size)):
+        raise InputError(f"scale.ranks is {ranks}, but finetune.batch has only {groups} of the discriminator's groups.")
 
 
 def _check_diffusion(recipe: Recipe, models: Models, texts: list[str]) -> None:

@@ -10,7 +10,7 @@ from podia.models.diffusion.prompts import PromptConfig
 from podia.models.eg3d.finetune import FinetuneConfig
 from podia.tasks.export import ExportConfig
 from podia.tasks.pairs import PairsConfig
-from podia.tasks.references import BatchSizes
+from podia.tasks.references import BatchSizes, Scale
 from podia.tasks.render import RenderConfig
 from podia.tasks.synthesize import SynthesizeConfig
 
@@ -34,6 +34,7 @@ class Recipe(Config):
     """A model whose location holds a key is under that licence, and so is whatever is made with it."""
     prompts: PromptConfig = PromptConfig()
     batch: BatchSizes = BatchSizes()
+    scale: Scale = Scale()
     render: RenderConfig = RenderConfig()
     pairs: PairsConfig
     ppd: PpdConfig = PpdConfig()

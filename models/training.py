@@ -15,11 +15,13 @@ from torch.optim import Optimizer
 from podia.errors import DivergedError, InputError
 from podia.models.replay import Replay
 from podia.models.seeding import seeded
+from podia.models.team import ALONE, Team
 
 CHECKPOINT_FORMAT = "1"
 CHECKPOINT_SECONDS = 120.0
 CHECKPOINT_SHARE = 0.05  # of the running time, at most
 LARGEST_LOSS = 1e6  # healthy losses are near 1, and a run that has blown up can stay finite
+ALBUM = "album"
 STEPS_PER_CHECK = 16  # reading a loss waits for the device
 
 T = TypeVar("T")
@@ -50,18 +52,24 @@ def train(
     seed: int,
     checkpoints: Checkpoints | None = None,
     progress: Callable[[int], None] = lambda done: None,
+    stopping: Callable[[], bool] = lambda: False,
 ) -> History:
-    """Runs `trainer` up to step `steps`, from the latest checkpoint if there is one."""
+    """Runs `trainer` up to step `steps`, from the latest checkpoint if there is one.
+
+    Once `stopping`, it saves a checkpoint and returns early.
+    """
     resumed = checkpoints.load(lambda path: load_checkpoint(path, trainer.parts)) if checkpoints else None
     done, history = resumed or (0, {})
     unread: list[tuple[str, Tensor]] = []
     save_at = time.monotonic() + CHECKPOINT_SECONDS
     progress(done)
-    while done < steps:
+    stopped = False
+    while done < steps and not stopped:
         with seeded(seed, "step", done):
             unread += [(name, loss.detach()) for name, loss in trainer.step(done).items()]
         done += 1
-        due = time.monotonic() >= save_at
+        stopped = stopping()
+        due = stopped or time.monotonic() >= save_at
         if due or done == steps or done % STEPS_PER_CHECK == 0:
             _record(unread, history, done)
         if due and checkpoints:
@@ -106,7 +114,7 @@ def load_checkpoint(path: Path, parts: Parts) -> tuple[int, History]:
 
         for name, part in parts.items():
             if isinstance(part, nn.Module):
-                part.load_state_dict(group(f"{name}/"))
+                part.load_state_dict(group(f"{name}/"), strict=name != ALBUM)  # which a checkpoint need not have
             else:
                 _load_optimiser(part, group(f"{name}/"))
         return int(file.metadata()["step"]), {name: values.tolist() for name, values in group("history/").items()}
@@ -136,7 +144,7 @@ def scale_rate(optimiser: Optimizer, factor: float) -> None:
 
 class Descent:
     """Trains one module on one loss, of the tensors that `draw` gives for each step. On a GPU they must be all that
-    the loss depends on, because its kernels are replayed."""
+    the loss depends on, because its kernels are replayed. In a team, the ranks' losses add up to the whole."""
 
     def __init__(
         self,
@@ -145,15 +153,23 @@ class Descent:
         optimisers: Sequence[Optimizer],
         schedule: Callable[[int], float] = lambda index: 1.0,
         draw: Callable[[int], Sequence[Tensor]] = lambda index: (),
+        team: Team = ALONE,
     ) -> None:
         def differentiate(*batch: Tensor) -> Tensor:
             module.zero_grad()
             (value := loss(*batch)).backward()
-            nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
             return value.detach()
 
-        self.module, self.optimisers, self.schedule = module, optimisers, schedule
-        self.draw, self.differentiate = draw, Replay(differentiate)
+        def combine(value: Tensor) -> Tensor:
+            team.add_up([value, *(weight.grad for weight in module.parameters())])
+            nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
+            return value
+
+        self.module, self.optimisers, self.schedule, self.draw = module, optimisers, schedule, draw
+        self.differentiate: Callable[..., Tensor] = Replay(lambda *batch: combine(differentiate(*batch)))
+        if team.size > 1:  # exchanges stay out of the recording
+            own = Replay(differentiate)
+            self.differentiate = lambda *batch: combine(own(*batch))
 
     @property
     def parts(self) -> Parts:

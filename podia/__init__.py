@@ -6,23 +6,29 @@ from typing import TYPE_CHECKING, Any
 from podia.errors import DivergedError, InputError, PodiaError
 
 if TYPE_CHECKING:
-    from podia.api import Adaptation, adapt, benchmark, load_generator, mesh, render
+    from podia.adaptation import Adaptation, adapt
+    from podia.batches import batch, resume, serve
+    from podia.bench.rows import benchmark
+    from podia.generators import load_generator, mesh, render
+    from podia.upkeep import prune, runs, ui
 
+_MODULES = {
+    "adaptation": ("Adaptation", "adapt"),
+    "batches": ("batch", "resume", "serve"),
+    "bench.rows": ("benchmark",),
+    "generators": ("load_generator", "mesh", "render"),
+    "upkeep": ("prune", "runs", "ui"),
+}
 __all__ = [
-    "Adaptation",
-    "DivergedError",
-    "InputError",
-    "PodiaError",
-    "adapt",
-    "benchmark",
-    "load_generator",
-    "mesh",
-    "render",
-]
+    "Adaptation", "DivergedError", "InputError", "PodiaError", "adapt", "batch", "benchmark", "load_generator", "mesh",
+    "prune", "render", "resume", "runs", "serve", "ui",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    """Imports torch on first use, so that `podia --help` is instant."""
-    if name not in __all__:
-        raise AttributeError(f"module 'podia' has no attribute {name!r}")
-    return getattr(import_module("podia.api"), name)
+    """Imports each part on first use, so that `podia --help` is instant and `podia runs` needs no torch."""
+    for module, names in _MODULES.items():
+        if name in names:
+            import_module("podia.tasks")  # turns Prefect's telemetry off before anything imports it
+            return getattr(import_module(f"podia.{module}"), name)
+    raise AttributeError(f"module 'podia' has no attribute {name!r}")

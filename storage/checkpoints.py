@@ -14,9 +14,11 @@ _NAME = "checkpoint.safetensors"
 
 
 class StoredCheckpoints:
-    def __init__(self, store: Store, spec: Spec, start: Callable[..., None] = operator.call) -> None:
+    def __init__(
+        self, store: Store, spec: Spec, start: Callable[..., None] = operator.call, saves: bool = True
+    ) -> None:
         """`start` runs each upload, and may do so in the background."""
-        self.store, self.start = store, start
+        self.store, self.start, self.saves = store, start, saves
         self.spec = spec.model_copy(update={"stage": f"{spec.stage}/checkpoints"})
 
     def load(self, read: Callable[[Path], T]) -> T | None:
@@ -26,6 +28,8 @@ class StoredCheckpoints:
             return read(folder / _NAME)
 
     def save(self, write: Callable[[Path], None]) -> None:
+        if not self.saves:
+            return
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(scratch_folder())
             write(folder / _NAME)

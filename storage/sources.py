@@ -22,6 +22,11 @@ def home() -> Path:
     return Path(os.environ.get("PODIA_HOME") or "~/.podia").expanduser()
 
 
+def without_secrets(text: str) -> str:
+    """Takes the user, password and query out of every URL."""
+    return re.sub(r"(://[^\s?]*)\?[^\s#]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
 def _split(location: str) -> tuple[str, str]:
     address, _, sha256 = location.partition("#sha256=")
     return address, sha256.lower()
@@ -74,7 +79,7 @@ def _download(address: str, parts: Mapping[str, bool] | None, sha256: str) -> Pa
         cause = (
             "not found" if type(error) is FileNotFoundError else str(error).strip().partition("\n")[0] or repr(error)
         )
-        raise InputError(f"Cannot get {address}: {cause}") from error
+        raise InputError(without_secrets(f"Cannot get {address}: {cause}")) from None
 
 
 def _hub_folder(repository: str, revision: str | None, parts: Mapping[str, bool]) -> Path:

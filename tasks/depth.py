@@ -14,7 +14,7 @@ from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
 
-@stage(version=1)
+@stage(version=1, split="shards")
 def depth(job: Job, sources: Output, depth_guided: Model) -> Figures:
     """Estimates depth with the MiDaS that the depth-guided model was trained with."""
     estimator = cache(lambda: DepthEstimator(depth_guided.path, job.device))
@@ -29,4 +29,4 @@ def depth(job: Job, sources: Output, depth_guided: Model) -> Figures:
 
 def viewable(depths: Iterable[Image.Image]) -> list[Image.Image]:
     """16-bit depth as ordinary grey pictures."""
-    return to_pictures(2 * depth_from_pictures(list(depths)).expand(-1, 3, -1, -1) - 1)
+    return [to_pictures(2 * depth_from_pictures([picture]).expand(-1, 3, -1, -1) - 1)[0] for picture in depths]

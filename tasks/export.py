@@ -16,7 +16,7 @@ from podia.models.images import contact_sheet
 from podia.models.mesh import MeshConfig, NoSurfaceError, generator_mesh, save_mesh
 from podia.storage.manifest import Figures
 from podia.tasks.job import TILE, Job
-from podia.tasks.progress import log, progress
+from podia.tasks.progress import log
 from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
@@ -40,7 +40,7 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
     rig, tile = result.config.rig, max(TILE, result.config.upsampler.output_resolution)
     sweep, orbit = rig.cameras(poses.yaw * torch.linspace(-1, 1, 5)), rig.cameras(*poses.orbit(config.frames))
     sheet, columns, problems = [], [], []
-    with progress("export", len(config.seeds)) as report:
+    with job.progress("export", len(config.seeds)) as report:
         for done, seed in enumerate(config.seeds):
             report(done)
             before, after = Subject(source, seed, config.truncation), Subject(result, seed, config.truncation)
@@ -54,6 +54,7 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
                 log.warning("%s", problems[-1])
     contact_sheet(sheet, tile).save(job.folder / "contact-sheet.png")
     _save_turntable(columns, min(tile, LARGEST_FRAME_TILE), job.folder / "turntable.gif")
+    _save_turntable(columns[:4], 96, job.folder / "preview-turntable.webp")
     job.show(*sheet[:4])
     return {"meshes": len(config.seeds) - len(problems), "problems": problems}
 

@@ -1,6 +1,6 @@
 """Stage 6: the adapted generator."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from PIL.Image import Image
@@ -12,7 +12,7 @@ from podia.models.eg3d.files import Snapshot, save_network
 from podia.models.eg3d.finetune import FinetuneConfig, Finetuner
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.views import Subject
-from podia.models.images import stack_pictures, usable_pictures
+from podia.models.images import resize, stack_pictures, usable_pictures
 from podia.models.seeding import seeded
 from podia.storage.manifest import Figures
 from podia.tasks.job import SHOWN, Job
@@ -23,7 +23,7 @@ LARGEST_FINAL_LOSS = 100.0  # about 1 while the two networks are a match for eac
 LEAST_COVERAGE = 0.01  # of the frame
 
 
-@stage(version=1)
+@stage(version=1, split="ranks")
 def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model, discriminator: Model) -> Figures:
     """Trains the source generator adversarially on the target set."""
     pixels, cameras = _read_targets(job, targets)
@@ -32,8 +32,8 @@ def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model
     if config.fresh_discriminator:
         critic = _fresh(critic.config, config.seed, job.device)
     source = snapshot(generator.path).generator(job.device)
-    finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch("finetune").size)
-    figures = job.train(finetuner, config.steps, config.seed)
+    finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch("finetune").size, job.team)
+    figures = job.train(finetuner, config.steps, config.seed, partial(_photograph, finetuner.average))
     if (loss := max(figures["generator"], figures["discriminator"])) > LARGEST_FINAL_LOSS:
         raise DivergedError(
             f"Training diverged: it ended with an adversarial loss of {loss:.3g}. Try a lower learning_rate."
@@ -56,6 +56,15 @@ def _read_targets(job: Job, targets: Output) -> tuple[torch.Tensor, torch.Tensor
 def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Discriminator:
     with seeded(seed, "discriminator"):
         return place(Discriminator(config), device)
+
+
+@torch.no_grad()
+def _photograph(generator: Generator) -> torch.Tensor:
+    """One identity from a little to the side, and its depth with near as light: [2, 3, R, R]."""
+    rendering = generator(generator.styles(generator.latents([0])), generator.config.rig.cameras(20))
+    nearness = (generator.config.rig.radius - rendering.depth) * 2 / generator.config.volume.box
+    depth = (nearness.clamp(-1, 1) + 1) * rendering.opacity - 1
+    return torch.cat([rendering.image, resize(depth, rendering.image.shape[-1]).expand(-1, 3, -1, -1)])
 
 
 @torch.no_grad()

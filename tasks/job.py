@@ -1,6 +1,7 @@
 """What a stage works with while it runs: its rows, its files and its training."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -11,15 +12,19 @@ from typing import Any
 import torch
 from PIL import Image
 
+from podia.models.album import Album
+from podia.models.curves import draw_curves
 from podia.models.devices import Batch, upload
-from podia.models.images import contact_sheet, from_bytes, stack_pictures
+from podia.models.images import contact_sheet, from_bytes, stack_pictures, to_pictures
+from podia.models.team import ALONE, Team
 from podia.models.training import Trainer, train
 from podia.storage.background import Background, read_ahead
 from podia.storage.checkpoints import StoredCheckpoints
 from podia.storage.manifest import Figures, File, Manifest, Spec
 from podia.storage.shards import Row, read_shard, shard_name, shard_ranges, write_shard
 from podia.storage.store import Store, scratch_folder
-from podia.tasks.progress import progress
+from podia.tasks.interrupts import deferred_signals
+from podia.tasks.progress import log, progress
 from podia.tasks.references import PREVIEW, BatchSizes, Output, Work
 
 SHOWN = 8  # pictures in a row of a preview
@@ -39,6 +44,15 @@ class Job:
     forced: bool
     folder: Path  # what is written here becomes the stage's files
     shards: dict[str, File] = field(default_factory=dict)
+    team: Team = ALONE
+    observe: Callable[[str, float], None] = lambda label, share: None  # is told of progress now and then
+
+    def ranges(self, count: int) -> list[range]:
+        """The shards that are this job's to make."""
+        return shard_ranges(count)
+
+    def progress(self, label: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        return progress(label, total, self.observe)
 
     def batch(self, work: Work) -> Batch:
         return Batch(self.sizes.of(work, on_gpu=self.device.type == "cuda"))
@@ -53,7 +67,7 @@ class Job:
         `reads` are the stage's upstream datasets, under the names of its arguments.
         """
         batch, label = self.batch(work), self.spec.stage if series == "rows" else f"{self.spec.stage} ({series})"
-        with progress(label, count) as report, Background(SHARD_WRITERS) as writer:
+        with self.progress(label, count) as report, Background(SHARD_WRITERS) as writer:
             for ids, spec, upstream in read_ahead(self._missing_shards(count, series, reads)):
                 report(ids.start)
                 parts = []
@@ -61,13 +75,13 @@ class Job:
                     parts.append(part)
                     report(min(ids.stop, ids.start + len(parts) * batch.size))
                 writer.start(self._save_shard, spec, series, ids, chain(*parts))
-        files = {shard_name(ids): self.shards[shard_name(ids, series)] for ids in shard_ranges(count)}
+        files = {shard_name(ids): self.shards[shard_name(ids, series)] for ids in self.ranges(count)}
         return Output(name=series, status="ran", files=files)
 
     def _missing_shards(
         self, count: int, series: str, reads: Mapping[str, Output]
     ) -> Iterator[tuple[range, Spec, list[list[Row]]]]:
-        for ids in shard_ranges(count):
+        for ids in self.ranges(count):
             inputs = {name: read.only(ids) for name, read in reads.items()}
             spec = self._shard_spec(series, ids, inputs)
             if not self.forced and (shard := self.store.find(spec)):
@@ -100,17 +114,32 @@ class Job:
     def first_pictures(self, files: Mapping[str, File], column: str = "image") -> list[Image.Image]:
         return [row[column] for row in read_shard(self.store.read(files[min(files)]), SHOWN)]
 
-    def show(self, *rows: Iterable[Image.Image]) -> None:
-        """Sets the stage's preview."""
-        contact_sheet([list(row) for row in rows], TILE).save(self.folder / PREVIEW)
+    def show(self, *rows: Iterable[Image.Image], name: str = PREVIEW) -> None:
+        """Sets one of the stage's pictures."""
+        contact_sheet([list(row) for row in rows], TILE).save(self.folder / name)
 
-    def train(self, trainer: Trainer, steps: int, seed: int) -> Figures:
-        """Trains with checkpoints in the store, and returns each loss's mean over the last tenth of the run."""
-        with progress(self.spec.stage, steps) as report, Background() as uploader:
+    def train(
+        self, trainer: Trainer, steps: int, seed: int, photograph: Callable[[], torch.Tensor] | None = None
+    ) -> Figures:
+        """Trains with checkpoints in the store, and returns each loss's mean over the last tenth of the run.
+
+        In a team, it returns only on rank 0, which alone saves anything.
+        """
+        weights = [x for part in trainer.parts.values() if isinstance(part, torch.nn.Module) for x in part.parameters()]
+        if self.team.rank:
+            train(trainer, steps, seed, StoredCheckpoints(self.store, self.spec, saves=False))
+            self.team.require_agreement(weights)
+            raise SystemExit
+        album = Album(trainer, steps, photograph) if photograph else None
+        with deferred_signals() as stopping, self.progress(self.spec.stage, steps) as report, Background() as uploader:
             checkpoints = StoredCheckpoints(self.store, self.spec, uploader.start)
-            if self.forced:
-                checkpoints.clear()
-            history = train(trainer, steps, seed, checkpoints, report)
+            history = train(album or trainer, steps, seed, checkpoints, report, stopping)
+            if stopping():
+                log.info("%s: saving a checkpoint before stopping", self.spec.stage)
+        self.team.require_agreement(weights)
+        draw_curves(history, steps).save(self.folder / "preview-losses.png")
+        if album:
+            self.show(*map(to_pictures, album.pages.unbind(1)), name="preview-during-training.png")
         return {"steps": steps} | {
             name: round(fmean(values[-len(values) // 10 :]), 4) for name, values in history.items()
         }

@@ -46,7 +46,7 @@ class PairsConfig(Config):
         return [text for domain in (self.source, self.other) for text in (domain.caption, *domain.prompts)]
 
 
-@stage(version=1)
+@stage(version=1, split="shards")
 def pairs(
     job: Job, config: PairsConfig, sources: Output, generator: Model, other_generator: Model, general: Model
 ) -> Figures:

@@ -16,20 +16,19 @@ from podia.models.images import to_pictures, usable_pictures
 from podia.models.seeding import row_streams, stream
 from podia.storage.manifest import Figures
 from podia.tasks.job import SHOWN, Job
-from podia.tasks.progress import progress
 from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
 QUICK_SAMPLING = SamplingConfig(steps=4, return_step=1000, guidance=1)
 
 
-@stage(version=1)
+@stage(version=1, split="ranks")
 def ppd(job: Job, config: PpdConfig, pairs: Output, depths: Output, depth_guided: Model, general: Model) -> Figures:
     """Fine-tunes the depth-guided model to take only the pose from a depth map."""
     autoencoder = Autoencoder.for_unet(general.path, job.device)
     encoded = _encode(job, autoencoder, pairs, depths)
     denoiser = Denoiser.load(depth_guided.path, encoded.texts, job.device, for_training=True)
-    figures = job.train(ppd_trainer(denoiser, encoded, config), config.steps(len(encoded.texts)), config.seed)
+    figures = job.train(ppd_trainer(denoiser, encoded, config, job.team), config.steps(len(encoded.texts)), config.seed)
     denoiser.unet.zero_grad()  # frees as much memory as the weights take
     _show(job, Translator(autoencoder, denoiser, QUICK_SAMPLING), encoded)
     save_half(denoiser.unet, job.folder / "unet")
@@ -44,7 +43,7 @@ def _encode(job: Job, autoencoder: Autoencoder, pairs: Output, depths: Output) -
     texts: list[str] = []
     sources: list[int] = []
     batch = job.batch("diffusion")
-    with progress("ppd (encoding)", pairs.row_count) as report:
+    with job.progress("ppd (encoding)", pairs.row_count) as report:
         for rows in job.read(pairs.files):
             report(len(texts))
             encoded = batch.over(len(rows), lambda part, rows=rows: autoencoder.encode(job.images(rows[part])))  # type: ignore[misc]

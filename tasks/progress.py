@@ -17,8 +17,10 @@ console = Console(stderr=True)
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with the amount done so far."""
+def progress(
+    label: str, total: int, observe: Callable[[str, float], None] = lambda label, share: None
+) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with the amount done so far. `observe` hears of it now and then."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(label, total=total)
@@ -32,9 +34,12 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
                 first = (now, done)
                 bar.reset(task, completed=done)
             bar.update(task, completed=done)
-            if not console.is_terminal and now - logged >= LOG_SECONDS and done > first[1]:
+            if now - logged >= LOG_SECONDS and done > first[1]:
                 left = timedelta(seconds=round((total - done) * (now - first[0]) / (done - first[1])))
-                log.info("%s: %d of %d, %s left", label, done, total, left)
+                observe(status := f"{label}: {done} of {total}, {left} left", done / total)
+                if not console.is_terminal:
+                    log.info("%s", status)
                 logged = now
 
         yield report
+        observe(f"{label}: done", 1)

@@ -1,15 +1,18 @@
 """The small values that pass between stages. None of them holds a tensor."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from podia.config import Config
-from podia.storage.manifest import Figures, File, digest_of
+from podia.errors import InputError
+from podia.storage import sources
+from podia.storage.manifest import Figures, File, Manifest, digest_of
 from podia.storage.shards import shard_name, shard_ranges
+from podia.storage.store import Store
 
-PREVIEW = "preview.png"
+PREVIEW = "preview.png"  # and any further picture's name starts the same way
 
 Work = Literal["render", "depth", "diffusion", "finetune"]
 _ON_CPU: dict[Work, int] = {"render": 1, "depth": 4, "diffusion": 2, "finetune": 4}
@@ -31,11 +34,24 @@ class BatchSizes(Config):
         return getattr(self, work) or (_ON_GPU if on_gpu else _ON_CPU)[work]
 
 
+class Scale(Config):
+    """How one stage spreads over devices. Like batch sizes, these change no key."""
+
+    workers: Annotated[int, Field(ge=1, le=1024)] = 1
+    """How many Dask workers share the shards of a stage that makes images."""
+    scheduler: str = ""
+    """The address of a Dask scheduler. By default the workers start on this machine."""
+    ranks: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many of this machine's GPUs train together."""
+
+
 class Run(Config):
     """Where and how stages run. No key depends on it."""
 
+    id: str = ""
     store: str
     device: str
+    scale: Scale = Scale()
     batch: BatchSizes = BatchSizes()
     force: tuple[str, ...] = ()
     dry_run: bool = False
@@ -52,6 +68,17 @@ class Model(Input):
 
     path: Path
     digest: str
+    location: str = Field("", repr=False)  # as the user gave it
+    parts: dict[str, bool] | None = None
+
+    def here(self) -> Self:
+        """The same model on another machine."""
+        if self.path.exists():
+            return self
+        path = sources.fetch(self.location, self.parts)
+        if (sources.pinned_digest(self.location) or sources.digest(path, self.parts)) != self.digest:
+            raise InputError(f"{path} on this worker is not the model that the run started with.")
+        return self.model_copy(update={"path": path})
 
 
 class Output(Input):
@@ -61,9 +88,23 @@ class Output(Input):
     status: Literal["ran", "cached", "pending"]
     uri: str | None = None  # unknown until everything before it has run
     files: dict[str, File] = {}
-    preview: File | None = None
+    pictures: dict[str, File] = {}  # for people, so no later stage depends on them
     figures: Figures = {}
-    seconds: float = 0.0
+    seconds: float | None = None
+
+    @classmethod
+    def of(cls, store: Store, manifest: Manifest, status: Literal["ran", "cached"]) -> Self:
+        pictures = {name: file for name, file in manifest.files.items() if name.startswith("preview")}
+        return cls(
+            name=manifest.spec.stage,
+            status=status,
+            uri=store.uri(manifest.spec.address),
+            files={name: file for name, file in manifest.files.items() if name not in pictures},
+            pictures=pictures,
+            figures=manifest.figures,
+            seconds=round(manifest.seconds, 1),
+            licences=tuple(manifest.licences),
+        )
 
     @property
     def digest(self) -> str:

@@ -32,7 +32,7 @@ class RenderConfig(Config):
     seed: int = 0
 
 
-@stage(version=1)
+@stage(version=1, split="shards")
 def render(job: Job, config: RenderConfig, generator: Model) -> Figures:
     """Renders random identities at random poses."""
     network = cache(lambda: Snapshot(generator.path).generator(job.device))

@@ -25,7 +25,7 @@ class SynthesizeConfig(Config):
     seed: int = 0
 
 
-@stage(version=1)
+@stage(version=1, split="shards")
 def synthesize(
     job: Job, config: SynthesizeConfig, texts: list[str], sources: Output, depths: Output, ppd: Output, general: Model
 ) -> Figures:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podia import InputError
-from podia.cli import parse_seeds
+from podia.cli.generators import parse_seeds
 from podia.flows.recipe import Recipe
 from podia.models.diffusion.prompts import PromptConfig
 from podia.models.mini.photos import WORDS

@@ -11,6 +11,7 @@ from podia.config import Config, Probability
 from podia.models.devices import upload
 from podia.models.diffusion.denoiser import Denoiser
 from podia.models.seeding import shuffled_rows
+from podia.models.team import ALONE, Team
 from podia.models.training import Descent, warm_then_decay
 
 
@@ -38,16 +39,18 @@ class EncodedPairs:
     depths: Tensor  # [S, 1, h, w] of the sources
 
 
-def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig) -> Descent:
+def ppd_trainer(denoiser: Denoiser, pairs: EncodedPairs, config: PpdConfig, team: Team = ALONE) -> Descent:
     unet = denoiser.unet.train().requires_grad_()
     count, device = len(pairs.texts), unet.device
+    share = team.share(config.batch)
 
     def draw(index: int) -> tuple[Tensor, ...]:
         rows = shuffled_rows(config.seed, index, config.batch, count)
         t = denoiser.schedule.draw_timesteps(len(rows), config.noise_skew)
         latents, depths = upload(pairs.latents[rows], device), upload(pairs.depths[pairs.sources[rows]], device)
-        return denoiser.exercise(latents, t, [pairs.texts[row] for row in rows], depths, config.text_dropout)
+        batch = denoiser.exercise(latents, t, [pairs.texts[row] for row in rows], depths, config.text_dropout)
+        return tuple(part[share.start : share.stop] for part in batch)
 
     adam = torch.optim.Adam(unet.parameters(), config.learning_rate, fused=True)
     schedule = warm_then_decay(config.steps(count)) if config.decay else lambda index: 1.0
-    return Descent(unet, denoiser.loss, [adam], schedule, draw)
+    return Descent(unet, lambda *batch: denoiser.loss(*batch) * len(share) / config.batch, [adam], schedule, draw, team)

@@ -13,6 +13,7 @@ from podia.models.cameras import CAMERA_SIZE
 from podia.models.devices import working_dtype
 from podia.models.eg3d.layers import Conv, Dense, Mapping, leaky
 from podia.models.images import resize
+from podia.models.team import ALONE, Team
 
 
 class DiscriminatorConfig(Config):
@@ -114,8 +115,8 @@ class MicroBatch:
         return batch.unflatten(0, (self.group_size, -1))[:, self.groups.start : self.groups.stop]
 
 
-def micro_batches(batch: int, group_size: int, limit: int) -> list[MicroBatch]:
-    """Parts of at most `limit` rows, or else of one group."""
+def micro_batches(batch: int, group_size: int, limit: int, team: Team = ALONE) -> list[MicroBatch]:
+    """This rank's share, in parts of at most `limit` rows, or else of one group."""
     size = min(group_size, batch)
-    groups, step = range(batch // size), max(1, limit // size)
-    return [MicroBatch(size, groups[start : start + step]) for start in groups[::step]]
+    groups, step = team.share(batch // size), max(1, limit // size)
+    return [MicroBatch(size, groups[start : start + step]) for start in range(0, len(groups), step)]

@@ -20,6 +20,7 @@ from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.losses import DENSITY_POINTS, Distortion, density_roughness, looks_fake, looks_real, r1_penalty
 from podia.models.images import from_bytes
 from podia.models.seeding import shuffled_rows
+from podia.models.team import ALONE, Team
 from podia.models.training import Parts, scale_rate, warm_then_decay
 
 ADA_INTERVAL = 4
@@ -96,6 +97,7 @@ class Finetuner:
         pixels: Tensor,  # [N, 3, R, R] bytes
         cameras: Tensor,  # [N, 25]
         micro_batch: int,
+        team: Team = ALONE,
     ) -> None:
         config.require_whole_groups(discriminator.config)
         self.config, self.pixels, self.cameras, self.device = config, pixels, cameras, generator.device
@@ -108,6 +110,7 @@ class Finetuner:
         self.discriminator_adam = self._adam(
             discriminator, config.discriminator_pace, config.r1_interval if config.r1_gamma else 1
         )
+        self.team = team
         self.ada = AdaptiveProbability(self.device)
         self.micro_batch = Batch(min(micro_batch, config.batch), least=discriminator.config.group_size)
 
@@ -174,7 +177,7 @@ class Finetuner:
     ) -> Tensor:
         (images, raws, cameras), (real_images, real_cameras) = fake, real
         of_fake, of_real = self._draw_distortion(sigma), self._draw_distortion(sigma)
-        verdicts = images.new_empty(len(images))
+        verdicts = images.new_zeros(len(images))
 
         def loss(part: MicroBatch) -> Tensor:
             fake_logits = self.discriminator(*of_fake(part).of_fake(part(images), part(raws)), part(cameras))
@@ -185,6 +188,7 @@ class Finetuner:
             return looks_fake(fake_logits) + looks_real(real_logits)
 
         total = self._descend(self.discriminator_adam, loss)
+        self.team.add_up([verdicts])
         self.ada.observe(verdicts)
         return total
 
@@ -201,9 +205,10 @@ class Finetuner:
     def _descend(self, adam: torch.optim.Adam, loss: Callable[[MicroBatch], Tensor], interval: int = 1) -> Tensor:
         """One update on the mean of `loss` over the batch. Returns that mean."""
         total = self.micro_batch.fit(partial(self._accumulate, adam, loss, interval))
-        for parameter in adam.param_groups[0]["params"]:
-            if parameter.grad is not None:
-                parameter.grad.nan_to_num_(0, 1e5, -1e5)
+        gradients = [weight.grad for weight in adam.param_groups[0]["params"] if weight.grad is not None]
+        self.team.add_up([total, *gradients])
+        for gradient in gradients:
+            gradient.nan_to_num_(0, 1e5, -1e5)
         adam.step()
         adam.zero_grad()
         return total
@@ -213,7 +218,7 @@ class Finetuner:
     ) -> Tensor:
         batch, total = self.config.batch, torch.zeros([], device=self.device)
         adam.zero_grad()
-        for part in micro_batches(batch, self.discriminator.config.group_size, size):
+        for part in micro_batches(batch, self.discriminator.config.group_size, size, self.team):
             with mixed_precision(self.device):
                 share = loss(part) * (len(part) / batch)
             (share * interval).backward()

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from podia.bench import peers
+from podia.bench.peers import ppd_training, translation
 from podia.bench.timing import WARM_STEPS, Stopwatch, TimedJob
 from podia.bench.weights import write_models
 from podia.errors import InputError, PodiaError
 from podia.flows.plan import make_plan, require_gpu
 from podia.flows.recipe import Recipe
+from podia.flows.request import Request
 from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.views import Subject
 from podia.models.mesh import generator_mesh
@@ -45,16 +46,18 @@ SHORT_TARGETS, SHORT_STEPS = 25, 16  # of the real prompt that is extrapolated
 Figures = dict[str, float]
 
 
-def measure(rows: Sequence[str], preset: str, device: str | None, with_peers: bool) -> dict[str, Any]:
-    """Every key is there, and is None if its row was not asked for."""
+def benchmark(
+    rows: Sequence[str] = (), *, preset: str = "full", peers: bool = True, device: str | None = None
+) -> dict[str, Any]:
+    """Times these rows, or all of them. Every key is there, and is None if its row was not asked for."""
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"There is no row {unknown[0]!r}. Choose from: {', '.join(ROWS)}.")
     recipe = validate(Recipe, read_settings(preset))
-    chosen = require_gpu(recipe, device)
+    chosen = torch.empty(0, device=require_gpu(recipe, device)).device  # with its index, so that it stays one GPU
     name = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"cpu, {torch.get_num_threads()} threads"
     results: dict[str, Any] = {"device": name, "torch": torch.__version__, "preset": preset} | dict.fromkeys(KEYS)
     with scratch_folder() as folder:
-        bench = Bench(preset, recipe, chosen, folder, with_peers)
+        bench = Bench(preset, recipe, chosen, folder, peers)
         for row in dict.fromkeys(rows or ROWS):
             figures = {key: float(f"{value:.4g}") for key, value in getattr(bench, f"time_{row}")().items()}
             log.info("%s: %s", row, json.dumps(figures))
@@ -78,9 +81,9 @@ class Bench:
         if not all(Path(location).exists() for _, location in recipe.models):
             log.info("Making models of the published sizes, with random weights")
             self.settings |= {f"models.{role}": path for role, path in write_models(folder, device).items()}
-        self.recipe = validate(Recipe, read_settings(preset, overrides=self.settings))
-        self.plan = make_plan(self.recipe, PROMPT, store=str(folder / "store"), device=str(device))
-        self.run, self.models = self.plan.run, self.plan.models
+        request = Request(prompt=PROMPT, preset=preset, settings=self.settings)
+        self.plan = make_plan(request, str(folder / "store"), str(device))
+        self.recipe, self.run, self.models = self.plan.recipe, self.plan.run, self.plan.models
 
     def _kimg(self, steps: int) -> float:
         return (steps - 0.5) * self.whole.finetune.batch / 1000  # a run's steps are rounded up
@@ -122,11 +125,11 @@ class Bench:
         return self.fine_tuning
 
     def time_translate(self) -> Figures:
-        return self._beside_peers("translate_s_per_image", self.seconds_per_image, peers.translation)
+        return self._beside_peers("translate_s_per_image", self.seconds_per_image, translation)
 
     def time_ppd(self) -> Figures:
         pace = self._pace(self.specialised)
-        return self._beside_peers("ppd_images_per_s", self.recipe.ppd.batch / pace, peers.ppd_training)
+        return self._beside_peers("ppd_images_per_s", self.recipe.ppd.batch / pace, ppd_training)
 
     def _beside_peers(self, key: str, ours: float, peer: Callable[..., float]) -> Figures:
         figures = {key: ours}

@@ -42,7 +42,7 @@ class TimedJob(Job):
         with self.watch.time(self.spec.stage, count, self.device):
             return super().make_rows(count, work, make, series, **reads)
 
-    def train(self, trainer: Trainer, steps: int, seed: int) -> Figures:
+    def train(self, trainer: Trainer, steps: int, seed: int, photograph: object = None) -> Figures:
         if isinstance(trainer, Finetuner):
             trainer.ada.p.fill_(AUGMENT_P)
         with ExitStack() as timing:

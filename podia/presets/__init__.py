@@ -21,7 +21,12 @@ def read_settings(preset: str, file: Path | None = None, overrides: Mapping[str,
     """A preset, under a file, under overrides whose keys are dotted."""
     if preset not in NAMES:
         raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(NAMES)}.")
-    table = _merge(_read(FOLDER / f"{preset}.toml"), _read(file) if file else {})
+    return _merge(_read(FOLDER / f"{preset}.toml"), read_changes(file, overrides))
+
+
+def read_changes(file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:
+    """What a file and overrides lay over a preset, as one table."""
+    table = _read(file) if file else {}
     for key, value in (overrides or {}).items():
         for name in reversed(key.split(".")):
             value = {name: value}

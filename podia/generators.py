@@ -1,12 +1,11 @@
-"""The Python interface. The command line is a thin layer over it."""
+"""Using a generator: loading, rendering and meshing. None of it imports Prefect or diffusers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import get_args
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
 from podia import presets
@@ -19,100 +18,12 @@ from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.views import TRUNCATION, Subject, render_seeds
 from podia.models.images import to_pictures
 from podia.models.volume import SURFACE_DENSITY
+from podia.places import Place, local_folder
 from podia.storage.background import Background
-from podia.storage.manifest import Figures, File
 from podia.storage.sources import fetch
-from podia.storage.store import Store
-from podia.tasks.progress import log, progress
-from podia.tasks.references import PREVIEW, Output
+from podia.tasks.progress import progress
 
-Place = str | Path
 PNG_WRITERS = 8
-
-
-class Stage(BaseModel):
-    name: str
-    status: Literal["ran", "cached", "pending"]
-    uri: str | None
-    seconds: float
-    figures: Figures
-
-
-class Adaptation(BaseModel):
-    """Where the results are: in `out` if it was given, and otherwise in the store."""
-
-    prompt: str
-    texts: list[str]
-    stages: list[Stage]
-    preview: str | None = None
-    generator: str | None = None
-    contact_sheet: str | None = None
-    turntable: str | None = None
-    meshes: list[str] = []
-    licences: list[str] = []
-
-
-def adapt(
-    prompt: str,
-    *,
-    subclasses: Sequence[str] = (),
-    debias: bool = False,
-    preview: bool = False,
-    preset: str = "full",
-    config: Place | None = None,
-    settings: Mapping[str, Any] | None = None,
-    store: Place | None = None,
-    device: str | None = None,
-    force: Sequence[str] = (),
-    dry_run: bool = False,
-    out: Place | None = None,
-) -> Adaptation:
-    """Adapts the source generator to a prompt, reusing whatever the store already holds.
-
-    `settings` has dotted keys, such as `{"finetune.kimg": 20}`, and overrides the TOML file `config`.
-    """
-    # Here, so that rendering and meshing never import Prefect or diffusers.
-    from podia.flows.adapt import adapt_planned, stages
-    from podia.flows.plan import make_plan
-    from podia.flows.recipe import Recipe
-    from podia.flows.runtime import run_flow
-
-    if isinstance(subclasses, str):
-        raise InputError(f"subclasses must be a list of texts, such as [{subclasses!r}].")
-    recipe = presets.validate(Recipe, presets.read_settings(preset, Path(config) if config else None, settings))
-    plan = make_plan(recipe, prompt, subclasses, debias, preview, str(store or ""), device, force, dry_run)
-    folder = _folder(out) if out and not dry_run else None
-    for text in plan.texts:
-        log.info("Text: %s", text)
-    outputs = stages(plan) if dry_run else run_flow(adapt_planned, plan)
-    return Adaptation(
-        prompt=prompt,
-        texts=plan.texts,
-        stages=[Stage.model_validate(output, from_attributes=True) for output in outputs],
-        licences=list(outputs[-1].licences),
-        **_deliver({output.name: output for output in outputs if output.preview}, Store(plan.run.store), folder),
-    )
-
-
-def _deliver(finished: Mapping[str, Output], store: Store, out: Path | None) -> dict[str, Any]:
-    """Copies the results to `out`, if there is one, and says where each is."""
-    files: dict[str, File] = {}
-    if (targets := finished.get("synthesize")) and targets.preview:
-        files[PREVIEW] = targets.preview
-    if adapted := finished.get("finetune"):
-        files |= {f"generator/{name}": file for name, file in adapted.files.items()}
-    if results := finished.get("export"):
-        files |= results.files
-    if out:
-        store.download(files, out)
-    places = {name: str(out / name) if out else store.uri(file.path) for name, file in files.items()}
-    return {
-        "preview": places.get(PREVIEW),
-        "generator": places["generator/generator.json"].removesuffix("generator.json")[:-1] if adapted else None,
-        "contact_sheet": places.get("contact-sheet.png"),
-        "turntable": places.get("turntable.gif"),
-        "meshes": [place for name, place in places.items() if name.endswith(".glb")],
-    }
 
 
 def load_generator(location: Place, *, device: str | None = None, plane_axes: PlaneAxes | None = None) -> Generator:
@@ -177,15 +88,6 @@ def mesh(
     return list(paths.values())
 
 
-def benchmark(
-    rows: Sequence[str] = (), *, preset: str = "full", peers: bool = True, device: str | None = None
-) -> dict[str, Any]:
-    """Times these rows of `podia bench`, or all of them."""
-    from podia.bench.rows import measure
-
-    return measure(rows, preset, device, peers)
-
-
 def _ready(generator: Generator | Place, seeds: Sequence[int], truncation: float) -> Generator:
     if wrong := [seed for seed in seeds if not 0 <= seed < 2**32]:
         raise InputError(f"A seed must be from 0 to {2**32 - 1}, not {wrong[0]}.")
@@ -205,16 +107,5 @@ def _visible(generator: Generator, camera: Tensor) -> Tensor:
 
 
 def _seed_paths(seeds: Sequence[int], out: Place, suffix: str) -> dict[int, Path]:
-    folder = _folder(out)
+    folder = local_folder(out)
     return {seed: folder / f"seed{seed:04d}.{suffix}" for seed in seeds}
-
-
-def _folder(path: Place) -> Path:
-    if "://" in str(path):
-        raise InputError(f"{path} is a URL, but results are copied only to a local folder.")
-    folder = Path(path).expanduser().resolve()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from error
-    return folder

@@ -1,0 +1,210 @@
+"""Commands that run flows."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import podia
+from podia.cli.options import (
+    Config,
+    Debias,
+    Device,
+    DryRun,
+    Json,
+    Overrides,
+    Port,
+    Preset,
+    Preview,
+    StoreUrl,
+    app,
+    quoted,
+    report,
+    table,
+)
+from podia.errors import PodiaError
+
+if TYPE_CHECKING:
+    from podia.adaptation import Stage
+
+
+@app.command(sort_key=0)
+def adapt(
+    prompt: str,
+    /,
+    *,
+    subclass: tuple[str, ...] = (),
+    debias: Debias = False,
+    template: str | None = None,
+    preview: Preview = False,
+    preset: Preset = "full",
+    config: Config = None,
+    overrides: Overrides = (),
+    store: StoreUrl = None,
+    device: Device = None,
+    force: tuple[str, ...] = (),
+    dry_run: DryRun = False,
+    out: str | None = None,
+    json: Json = False,
+) -> None:
+    """Adapt a 3D generator to a prompt. Run it again to resume.
+
+    Args:
+        prompt: A subject, such as "a horse".
+        subclass: A kind of the subject; repeat it. Each gets an equal share of the targets.
+        template: The text around the subject, with {} in its place.
+        force: A stage to run again although it is cached; repeat it.
+        out: A folder to copy the results to.
+    """
+    settings = _settings(overrides) | ({} if template is None else {"prompts.template": template})
+    result = podia.adapt(
+        prompt,
+        subclasses=subclass,
+        debias=debias,
+        preview=preview,
+        preset=preset,
+        config=config,
+        settings=settings,
+        store=store,
+        device=device,
+        force=force,
+        dry_run=dry_run,
+        out=out,
+    )
+    places = {
+        "preview": result.preview,
+        "generator": result.generator,
+        "sheet": result.contact_sheet,
+        "turntable": result.turntable,
+    }
+    rows = [
+        *((stage.name, stage.status + (_about([stage]) if dry_run else "")) for stage in result.stages),
+        *((name, place) for name, place in places.items() if place),
+        *(("mesh", place) for place in result.meshes),
+        *(("licence", licence) for licence in result.licences),
+    ]
+    report(json, result.model_dump(mode="json"), [f"{name:<12}{value}" for name, value in rows])
+
+
+@app.command(sort_key=1)
+def batch(
+    file: Path,
+    /,
+    *,
+    debias: Debias = False,
+    preview: Preview = False,
+    preset: Preset = "full",
+    config: Config = None,
+    overrides: Overrides = (),
+    store: StoreUrl = None,
+    device: Device = None,
+    dry_run: DryRun = False,
+    out: str | None = None,
+    json: Json = False,
+) -> None:
+    """Adapt to each prompt in a file, now. One failure does not stop the rest.
+
+    Args:
+        file: One prompt a line, or a CSV with the columns prompt and perhaps subclasses, seed and cron.
+        out: A folder to copy the results to, in a folder for each prompt.
+    """
+    results = podia.batch(
+        file,
+        debias=debias,
+        preview=preview,
+        preset=preset,
+        config=config,
+        settings=_settings(overrides),
+        store=store,
+        device=device,
+        dry_run=dry_run,
+        out=out,
+    )
+    _report_outcomes(results, dry_run, json)
+
+
+@app.command(sort_key=2)
+def resume(
+    run: str | None = None,
+    /,
+    *,
+    overrides: Overrides = (),
+    store: StoreUrl = None,
+    device: Device = None,
+    dry_run: DryRun = False,
+    out: str | None = None,
+    json: Json = False,
+) -> None:
+    """Go on with runs that stopped, from their last shard or checkpoint.
+
+    Args:
+        run: An id or a prompt, as `podia runs` lists them. By default every unfinished run.
+        out: A folder to copy the results to, in a folder for each prompt.
+    """
+    results = podia.resume(run, settings=_settings(overrides), store=store, device=device, dry_run=dry_run, out=out)
+    _report_outcomes(results, dry_run, json)
+
+
+@app.command(sort_key=3)
+def serve(
+    file: Path | None = None,
+    /,
+    *,
+    debias: Debias = False,
+    preview: Preview = False,
+    preset: Preset = "full",
+    config: Config = None,
+    overrides: Overrides = (),
+    store: StoreUrl = None,
+    device: Device = None,
+    port: Port = 4200,
+) -> None:
+    """Deploy each prompt in a file, and run it now or on its schedule, until stopped.
+
+    Args:
+        file: As for batch. Without one, start prompts from the UI.
+    """
+    podia.serve(
+        file,
+        debias=debias,
+        preview=preview,
+        preset=preset,
+        config=config,
+        settings=_settings(overrides),
+        store=store,
+        device=device,
+        port=port,
+    )
+
+
+def _settings(overrides: Sequence[str]) -> dict[str, Any]:
+    from podia.presets import parse_override
+
+    return dict(map(parse_override, overrides))
+
+
+def _about(stages: Sequence["Stage"]) -> str:
+    """How long the pending ones should take."""
+    estimates = [stage.seconds for stage in stages if stage.status == "pending"]
+    if not any(estimates):
+        return ", time not known yet" if estimates else ""
+    return f", {'over' if None in estimates else 'about'} {timedelta(seconds=round(sum(filter(None, estimates))))}"
+
+
+def _report_outcomes(results: Sequence["podia.Adaptation"], dry_run: bool, json: bool) -> None:
+    from podia.flows.request import SHARED_STAGES
+
+    rows: list[tuple[str, ...]] = []
+    pending: list[Stage] = []
+    for result in results:
+        counted = {stage.name for stage in pending} & set(SHARED_STAGES)  # an earlier prompt would run these
+        work = [stage for stage in result.stages if stage.status != "cached" and stage.name not in counted]
+        pending += [stage for stage in work if stage.status == "pending"]
+        done = f"{'would run' if dry_run else 'ran'} {', '.join(stage.name for stage in work)}{_about(work)}"
+        outcome = f"failed: {result.error}" if result.error else done if work else "cached"
+        rows.append((result.run or "", quoted(result.prompt), outcome))
+    failures = sum(bool(result.error) for result in results)
+    total = f"{len(results)} runs, {failures} failed{_about(pending)}" if results else "No run is unfinished."
+    report(json, {"runs": [result.model_dump(mode="json") for result in results]}, [*table(rows), total])
+    if failures:
+        raise PodiaError(f"{failures} of {len(results)} runs failed.")

@@ -1,0 +1,90 @@
+"""Which stages are running, on any machine: each keeps a small file fresh in the store."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from podia.storage.store import Store
+
+FOLDER = "heartbeats"
+BEAT_SECONDS = 15.0
+DEAD_SECONDS = 90.0  # long enough for a few lost beats, and for clocks that differ a little
+POLL_SECONDS = 2.0
+
+
+class Heartbeat(BaseModel):
+    name: str
+    address: str  # of the entry being made
+    needs: list[str]  # paths of the files that it reads
+    machine: str
+    process: int
+    started: float
+    latest: float
+
+    @property
+    def is_alive(self) -> bool:
+        return time.time() - self.latest < DEAD_SECONDS and (self.machine != _machine() or _runs(self.process))
+
+
+def _machine() -> str:
+    """Within which a process id means one process. Machines and containers can share a host name."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{Path('/proc/self/ns/pid').readlink()}"
+
+
+def _runs(process: int) -> bool:
+    try:
+        return bool(psutil.Process(process).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def running(store: Store) -> list[Heartbeat]:
+    """The earliest first."""
+    beats = (store.record(path, Heartbeat) for path in store.children(FOLDER))
+    return sorted((beat for beat in beats if beat and beat.is_alive), key=lambda beat: (beat.started, beat.name))
+
+
+@contextmanager
+def claim(store: Store, address: str, needs: Sequence[str] = ()) -> Iterator[None]:
+    """Beats for the block, which starts once no earlier run is making the same entry.
+
+    That only saves work. Two runs that miss each other are kept apart by their digests and manifests.
+    """
+    now, name, stop = time.time(), f"{FOLDER}/{uuid.uuid4().hex}.json", threading.Event()
+    own = Heartbeat(
+        name=name, address=address, needs=list(needs), machine=_machine(), process=os.getpid(), started=now, latest=now
+    )
+
+    def beat() -> None:
+        while not stop.wait(BEAT_SECONDS):
+            with suppress(Exception):  # the stage itself reports a store that is away
+                store.write_record(name, own.model_copy(update={"latest": time.time()}))
+
+    def is_ahead(other: Heartbeat) -> bool:
+        return other.address == address and (other.started, other.name) < (now, name)
+
+    store.write_record(name, own)
+    (heart := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        if any(map(is_ahead, running(store))):
+            logging.getLogger("podia").info("%s: waiting for another run that is making it", address.partition("/")[0])
+            while any(map(is_ahead, running(store))):
+                time.sleep(POLL_SECONDS)
+        yield
+    finally:
+        stop.set()
+        heart.join(POLL_SECONDS)
+        with suppress(Exception):  # left behind, it goes stale by itself
+            store.fs.rm_file(store.locate(name))

@@ -1,0 +1,24 @@
+"""How long a stage should take, from those of its kind that the store holds."""
+
+from collections.abc import Sequence
+from statistics import median
+
+from podia.storage.background import in_threads
+from podia.storage.manifest import Spec
+from podia.storage.store import Store
+
+SAMPLE = 20  # entries read
+
+
+def estimate_seconds(store: Store, spec: Spec, models: Sequence[str]) -> float | None:
+    """The median pace of entries made with the same `models`, times this one's amount of work."""
+    earlier = filter(None, in_threads(store.manifest, store.children(spec.stage)[:SAMPLE]))
+    alike = (entry for entry in earlier if all(entry.spec.inputs.get(name) == spec.inputs[name] for name in models))
+    paces = [entry.seconds / _amount(entry.spec) for entry in alike]
+    return round(median(paces) * _amount(spec), 1) if paces else None
+
+
+def _amount(spec: Spec) -> float:
+    config = spec.config.get("config", {})
+    units = config.get("count") or config.get("kimg") or config.get("epochs") or len(config.get("seeds", [0]))
+    return float(units * config.get("sampling", {}).get("steps", 1))
