@@ -1,7 +1,6 @@
 """How long a stage should take, from those of its kind that the store holds."""
 
 from collections.abc import Sequence
-from statistics import median
 
 from podia.storage.background import in_threads
 from podia.storage.manifest import Spec
@@ -11,11 +10,11 @@ SAMPLE = 20  # entries read
 
 
 def estimate_seconds(store: Store, spec: Spec, models: Sequence[str]) -> float | None:
-    """The median pace of entries made with the same `models`, times this one's amount of work."""
+    """The overall pace of entries made with the same `models`, times this one's amount of work."""
     earlier = filter(None, in_threads(store.manifest, store.children(spec.stage)[:SAMPLE]))
-    alike = (entry for entry in earlier if all(entry.spec.inputs.get(name) == spec.inputs[name] for name in models))
-    paces = [entry.seconds / _amount(entry.spec) for entry in alike]
-    return round(median(paces) * _amount(spec), 1) if paces else None
+    alike = [entry for entry in earlier if all(entry.spec.inputs.get(name) == spec.inputs[name] for name in models)]
+    seconds, amount = sum(entry.seconds for entry in alike), sum(_amount(entry.spec) for entry in alike)
+    return round(seconds / amount * _amount(spec), 1) if alike else None
 
 
 def _amount(spec: Spec) -> float:

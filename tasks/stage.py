@@ -1,11 +1,12 @@
 """Turns a function into a Prefect task whose result is cached in the store."""
 
 import inspect
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, cast
+from typing import Any, Concatenate, Generic, Literal, ParamSpec
 
 import torch
 from prefect import task
@@ -44,12 +45,8 @@ def stage(version: int, split: Split = None) -> Callable[[Callable[Concatenate[J
 
 class Stage(Generic[P]):
     def __init__(self, make: Callable[Concatenate[Job, P], Figures], version: int, split: Split) -> None:
-        self.make, self.name, self.version, self.split = (
-            cast(Callable[..., Figures], make),
-            make.__name__,
-            version,
-            split,
-        )
+        self.make: Callable[..., Figures] = make
+        self.name, self.version, self.split = make.__name__, version, split
         self.__module__ = make.__module__
 
         # Prefect keeps no result of its own: its records can outlive the files, and can hold pickles.
@@ -152,7 +149,7 @@ class Stage(Generic[P]):
         arguments: Arguments,
         device: torch.device,
         team: Team = ALONE,
-        folder: Path = Path(),
+        folder: Path = Path(os.devnull),
     ) -> tuple[Job, Figures]:
         """Only the process that publishes the stage gets as far as writing to `folder`."""
         job = new_job(

@@ -6,6 +6,7 @@ from helpers import tiny_networks
 
 from podia import DivergedError, InputError
 from podia.models import training
+from podia.models.album import Album
 from podia.models.cameras import Rig, mirror
 from podia.models.eg3d import finetune
 from podia.models.eg3d.augment import Augmentation
@@ -56,6 +57,15 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(tmp_path, monkeypatch):
     assert steps_seen == [5, 6, 7, 8]
     torch.testing.assert_close(state(resumed), state(unbroken), rtol=0, atol=0)
     assert len(list(tmp_path.rglob("*.safetensors"))) == 1
+
+
+def test_an_album_resumes_from_a_checkpoint_that_has_none(tmp_path):
+    checkpoints = StoredCheckpoints(Store(str(tmp_path)), Spec(stage="finetune", version=1, config={}))
+    train(finetuner(), 3, seed=0, checkpoints=checkpoints, stopping=lambda: True)
+    shades = iter(range(9))
+    album = Album(finetuner(), 3, lambda: torch.full((1, 3, 4, 4), float(next(shades))))
+    assert len(train(album, 3, seed=0, checkpoints=checkpoints)["generator"]) == 3
+    assert album.pages[:, 0, 0, 0, 0].tolist() == [0, 0, 1, 2]
 
 
 @pytest.mark.parametrize("micro_batch", [4, 5, 12])

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from podia.flows.request import Request
 from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.views import render_seeds
 from podia.models.images import to_pictures
 from podia.models.training import load_checkpoint
 from podia.storage.checkpoints import StoredCheckpoints
 from podia.storage.manifest import Spec
+from podia.storage.runs import records, summaries
 from podia.storage.shards import read_shard
 from podia.storage.store import Store
 
@@ -38,3 +40,10 @@ def test_a_stored_checkpoint_still_resumes():
     # One step of Adam at rate 0.5 from a weight of 2, on a gradient of 4.
     assert (step, history) == (1, {"loss": [4.0]})
     assert (layer.weight.item(), adam.state[layer.weight]["exp_avg"].item()) == pytest.approx((1.5, 0.4))
+
+
+def test_a_stored_run_is_still_listed_and_can_be_asked_for_again():
+    (run,), (record,) = summaries(STORE), records(STORE)
+    assert (run.id, run.status, run.stages[0].status) == (record.id, "unfinished", "pending")
+    request = Request.model_validate(record.request)
+    assert (request.id, request.texts(), request.recipe().finetune.kimg) == (record.id, ["pug", "husky"], 2)
