@@ -43,7 +43,7 @@ def serve_requests(
             deployment = deploy(deployment_name(request), request, sorted(filter(None, crons)) or None)
             if None in crons:
                 client.create_flow_run_from_deployment(deployment)
-    log.info("Serving %d prompts. Ctrl-C stops.", len(schedules))
+    log.info("Prompts being served: %d. Ctrl-C stops.", len(schedules))
     asyncio.run(runner.start())
 
 

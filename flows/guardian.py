@@ -11,12 +11,14 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
 
 import psutil
 
 STOP_SECONDS = 10
+CHECKPOINT_SECONDS = 60
 
 
 def guard(process: str, *server_command: str) -> None:
@@ -58,6 +60,19 @@ def _mark_crashed(ids: list[UUID]) -> None:
                     if not (task.state and task.state.is_final()):
                         client.set_task_run_state(task.id, Crashed(message=message), force=True)
                 client.set_flow_run_state(run.id, Crashed(message=message), force=True)
+                if field == "deployment_id":
+                    _stop_process_of(run.id)
+
+
+def _stop_process_of(run: UUID) -> None:
+    """A served run has its own, which would keep its GPU with no server to report to. SIGTERM saves a checkpoint."""
+    everyone = psutil.process_iter(["environ"])
+    own = [each for each in everyone if (each.info["environ"] or {}).get("PREFECT__FLOW_RUN_ID") == str(run)]
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        for process in own:
+            with suppress(psutil.NoSuchProcess):
+                stop(process)
+        own = psutil.wait_procs(own, CHECKPOINT_SECONDS)[1]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Stage 7: a contact sheet, a turntable and meshes."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +23,7 @@ from podia.tasks.stage import stage
 
 TURN_MILLISECONDS = 3000
 TURNING_SEEDS = 6
+SHOWN_FRAMES = 12  # in the UI, whose database holds them
 LARGEST_FRAME_TILE = 256
 
 
@@ -54,7 +56,8 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output, ge
                 log.warning("%s", problems[-1])
     contact_sheet(sheet, tile).save(job.folder / "contact-sheet.png")
     _save_turntable(columns, min(tile, LARGEST_FRAME_TILE), job.folder / "turntable.gif")
-    _save_turntable(columns[:4], 96, job.folder / "preview-turntable.webp")
+    few = [column[:: math.ceil(config.frames / SHOWN_FRAMES)] for column in columns[:3]]
+    _save_turntable(few, 96, job.folder / "preview-turntable.webp")
     job.show(*sheet[:4])
     return {"meshes": len(config.seeds) - len(problems), "problems": problems}
 

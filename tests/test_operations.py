@@ -55,7 +55,7 @@ def test_a_batch_goes_on_after_a_failure_and_keeps_prompts_as_text(store, tmp_pa
     foreseen = capsys.readouterr().out.splitlines()
     assert "failed: These models know nothing" in foreseen[0] and foreseen[1].endswith("  cached")
     assert "would run synthesize, finetune, export, about 0:00:" in foreseen[2]
-    assert foreseen[-1].startswith("7 runs, 1 failed, about 0:")
+    assert foreseen[-1].startswith("Runs: 7, failed: 1, about 0:")
 
     assert main([*command, "--preview", "--json", f"--out={tmp_path / 'out'}"]) == 1
     runs = json.loads(capsys.readouterr().out)["runs"]
@@ -225,6 +225,19 @@ def test_serve_deploys_each_prompt_and_runs_the_unscheduled_now(store, tmp_path)
         family = psutil.Process(process.pid).children(recursive=True)
     assert schedules == {"any prompt": [], "a b horse x": [], "a pig": ["0 2 1 1 *"]}
     assert not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family)
+
+
+def test_killing_serve_ends_its_run_after_a_checkpoint(store, tmp_path):
+    (tmp_path / "list.txt").write_text("a horse")
+    line = podia_line(
+        "serve", tmp_path / "list.txt", "--store", store, "--port", free_port(), changes={"finetune.kimg": 9}
+    )
+    with started(line, environment(tmp_path / "prefect"), tmp_path / "log") as process:
+        wait_for(lambda: " left" in (tmp_path / "log").read_text(), pause=0.5)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family), 150)
+    assert len(family) >= 3 and list(store.glob("finetune/checkpoints/*/manifest.json"))
 
 
 def test_a_worker_runs_a_schedule_and_retries_from_the_failed_stage(store, tmp_path):

@@ -204,7 +204,7 @@ def _report_outcomes(results: Sequence["podia.Adaptation"], dry_run: bool, json:
         outcome = f"failed: {result.error}" if result.error else done if work else "cached"
         rows.append((result.run or "", quoted(result.prompt), outcome))
     failures = sum(bool(result.error) for result in results)
-    total = f"{len(results)} runs, {failures} failed{_about(pending)}" if results else "No run is unfinished."
+    total = f"Runs: {len(results)}, failed: {failures}{_about(pending)}" if results else "No run is unfinished."
     report(json, {"runs": [result.model_dump(mode="json") for result in results]}, [*table(rows), total])
     if failures:
         raise PodiaError(f"{failures} of {len(results)} runs failed.")
