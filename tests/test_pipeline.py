@@ -147,10 +147,11 @@ def test_a_preview_stops_before_training(store):
     assert result.generator is None and Image.open(result.preview).size == (6 * 128, 2 * 128)
 
 
-def test_a_damaged_shard_is_made_again_and_changes_nothing_after_it(store):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:100])])
+def test_a_damaged_shard_is_made_again_and_changes_nothing_after_it(store, damage):
     shard = files(adapt(store, dry_run=True), "pairs")["other-00000.parquet"]
     whole = shard.read_bytes()
-    shard.write_bytes(whole[:100])
+    damage(shard)
     assert ran(adapt(store)) == ["pairs"]
     assert shard.read_bytes() == whole
 
