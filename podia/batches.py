@@ -56,11 +56,12 @@ def resume(
     """Goes on with the run whose id or prompt is given, or with every run in the store that stopped unfinished."""
     where = Store(url := store_url(store))
     if run is None:
-        chosen = {found.id for found in summaries(where) if found.status in ("failed", "unfinished")}
-    elif not (chosen := {found.id for found in records(where) if run in (found.id, found.prompt)}):
+        stopped = {found.id for found in summaries(where) if found.status in ("failed", "unfinished")}
+        chosen = [found for found in records(where) if found.id in stopped]
+    elif not (chosen := [found for found in records(where) if run in (found.id, found.prompt)]):
         raise InputError(f"There is no run {run!r} in {where.uri()}. `podia runs` lists them.")
-    requests = [Request.model_validate(found.request) for found in records(where) if found.id in chosen]
-    return _fulfil_all([request.changed(settings) for request in requests], url, device, dry_run, out)
+    requests = [Request.model_validate(found.request).changed(settings) for found in chosen]
+    return _fulfil_all(requests, url, device, dry_run, out)
 
 
 def serve(
