@@ -18,17 +18,16 @@ from podia.models.devices import CPU
 from podia.models.diffusion.autoencoder import Autoencoder
 from podia.models.diffusion.denoiser import Denoiser
 from podia.models.diffusion.sampler import Translator
-from podia.models.eg3d.generator import Generator
-from podia.models.eg3d.views import render_seeds
-from podia.models.images import from_bytes, stack_pictures, to_bytes
-from podia.models.mini.evaluation import SAMPLES, depth_errors, likeness, sample_poses, variety
-from podia.models.mini.judge import Judge
-from podia.models.mini.world import RIG
-from podia.models.seeding import row_streams
-from podia.presets import FOLDER, parse_override, read_settings, validate
+from podia.models.images import to_bytes
+from podia.models.mini.species import TRAITS, make_head
+from podia.models.mini.world import POSES, RIG
+from podia.models.radiance import Generator3D
+from podia.models.seeding import row_streams, stream
+from podia.models.views import render_seeds
+from podia.presets import parse_override, read_settings, validate
 from podia.storage.manifest import Manifest
-from podia.storage.shards import read_shard
 
+SAMPLES = 200
 AT_ONE_POSE = range(600)  # as many as the target set: a few odd targets sway a small sample
 
 
@@ -38,7 +37,7 @@ def stage_files(result: podia.Adaptation, name: str) -> dict[str, Path]:
     return {name: entry.parents[1] / file.path for name, file in manifest.files.items()}
 
 
-def frontal(generator: Generator) -> Tensor:
+def frontal(generator: Generator3D) -> Tensor:
     return torch.cat([render_seeds(generator, [seed], RIG.cameras(), truncation=1) for seed in AT_ONE_POSE])
 
 
@@ -52,27 +51,30 @@ def frontal_targets(result: podia.Adaptation, recipe: Recipe) -> Tensor:
     return translator(sources, result.texts * len(sources), row_streams(0, "frontal", AT_ONE_POSE), depth)
 
 
+def variety(images: Tensor) -> float:
+    """The mean deviation of a pixel across images [N, 3, R, R] of one pose."""
+    return float(images.clamp(-1, 1).std(0).mean())
+
+
+@torch.no_grad()
+def depth_error(generator: Generator3D, kind: str) -> float:
+    """Against the typical individual, over its silhouette. A ray that meets nothing ends at the far limit."""
+    cameras = RIG.cameras(*POSES.angles(torch.rand(SAMPLES, 2, generator=stream("evaluation"))))
+    views = [
+        make_head(kind, torch.zeros(TRAITS)).render(camera, generator.config.render_resolution) for camera in cameras
+    ]
+    truth, inside = torch.stack([view.depth for view in views]), torch.stack([view.coverage for view in views]) == 1
+    made = generator(generator.styles(generator.latents(range(SAMPLES))), cameras)
+    return float((made.depth.where(made.opacity > 0.5, generator.config.volume.limits[1]) - truth).abs()[inside].mean())
+
+
 def measure(kind: str, store: str | None, settings: dict[str, object]) -> dict[str, float]:
-    result = podia.adapt(kind, preset="mini", store=store, settings=settings)
-    recipe, judge = validate(Recipe, read_settings("mini", overrides=settings)), Judge.load(FOLDER / "mini")
+    result = podia.adapt(kind, preset="mini", store=store, settings={"deliver": False} | settings)
+    recipe = validate(Recipe, read_settings("mini", overrides=settings))
     source, adapted = (podia.load_generator(str(name), device="cpu") for name in ("mini", result.generator))
-
-    shards = [path for path in stage_files(result, "synthesize").values() if path.suffix == ".parquet"]
-    rows = [row for path in shards for row in read_shard(path.read_bytes())]
-    images, yaws = from_bytes(stack_pictures(row["image"] for row in rows)), torch.tensor([row["yaw"] for row in rows])
-    targets = likeness(judge, images, yaws, kind)
-
-    yaw, pitch = sample_poses()
-    renders = likeness(judge, render_seeds(adapted, range(SAMPLES), RIG.cameras(yaw, pitch), truncation=1), yaw, kind)
-    (error, solid_error), (source_error, source_solid_error) = depth_errors(adapted, kind), depth_errors(source, kind)
-    return {
-        "targets_right_species": targets.right_species,
-        "targets_yaw_error_deg": targets.yaw_error,
-        "right_species": renders.right_species,
-        "yaw_error_deg": renders.yaw_error,
+    return {name: result.metrics[name] for name in ("right_species", "yaw_error_deg")} | {
         "variety_over_targets": variety(frontal(adapted)) / variety(frontal_targets(result, recipe)),
-        "depth_error_over_source": error / source_error,
-        "solid_depth_error_over_source": solid_error / source_solid_error,
+        "depth_error_over_source": depth_error(adapted, kind) / depth_error(source, kind),
     }
 
 

@@ -1,4 +1,4 @@
-"""PODIA-3D: from a prompt to an adapted generator."""
+"""The flow that adapts a generator to a prompt."""
 
 from contextlib import suppress
 from typing import Any
@@ -6,49 +6,18 @@ from typing import Any
 from prefect import flow
 
 from podia.errors import PodiaError
-from podia.flows.plan import Plan, make_plan
+from podia.flows.diagram import outline, stages
+from podia.flows.plan import Plan
+from podia.flows.planning import make_plan
 from podia.flows.request import Request
 from podia.storage.runs import note_failure
 from podia.storage.store import Store
-from podia.tasks.depth import depth
-from podia.tasks.export import export
-from podia.tasks.finetune import finetune
-from podia.tasks.pairs import pairs
-from podia.tasks.ppd import ppd
 from podia.tasks.references import Output
-from podia.tasks.render import render
-from podia.tasks.synthesize import synthesize
-
-
-def stages(plan: Plan) -> list[Output]:
-    """The paper's diagram. Every prompt shares the first four stages."""
-    run, recipe, models = plan.run, plan.recipe, plan.models
-    paired, translated = recipe.pairs.count, recipe.synthesize.count
-
-    sources = render(run, recipe.render, models.source)
-    depths = depth(run, sources, models.depth_guided)
-    examples = pairs(run, recipe.pairs, sources.first(paired), models.source, models.other, models.general)
-    specialised = ppd(run, recipe.ppd, examples, depths.first(paired), models.depth_guided, models.general)
-
-    targets = synthesize(
-        run,
-        recipe.synthesize,
-        plan.texts,
-        sources.first(translated),
-        depths.first(translated),
-        specialised,
-        models.general,
-    )
-    if plan.request.preview:
-        return [sources, depths, examples, specialised, targets]
-    adapted = finetune(run, recipe.finetune, targets, models.source, models.discriminator)
-    results = export(run, recipe.export, recipe.render.poses, adapted, models.source)
-    return [sources, depths, examples, specialised, targets, adapted, results]
 
 
 def recorded(plan: Plan) -> list[Output]:
     """The stages, with the run and any failure noted in the store."""
-    plan.request.record(store := Store(plan.run.store))
+    plan.request.record(store := Store(plan.run.store), outline(plan.request))
     try:
         return stages(plan)
     except Exception as error:

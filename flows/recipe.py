@@ -5,10 +5,16 @@ from typing import Self
 from pydantic import model_validator
 
 from podia.config import Config
+from podia.models.baselines.fusion import FusionConfig
+from podia.models.baselines.nada import HyperDomainNetConfig, NadaConfig
 from podia.models.diffusion.ppd import PpdConfig
 from podia.models.diffusion.prompts import PromptConfig
 from podia.models.eg3d.finetune import FinetuneConfig
+from podia.models.eg3d.inversion import InversionConfig
+from podia.tasks.datid import DatidConfig
+from podia.tasks.evaluate import EvaluateConfig
 from podia.tasks.export import ExportConfig
+from podia.tasks.instance import InstanceConfig
 from podia.tasks.pairs import PairsConfig
 from podia.tasks.references import BatchSizes, Scale
 from podia.tasks.render import RenderConfig
@@ -25,10 +31,28 @@ class Locations(Config):
     """By default the source's own."""
     general: str
     depth_guided: str
+    clip: str
+    second_clip: str = ""
+    """HyperDomainNet adds its loss to the first one's."""
+    filter_clip: str = ""
+    """For DATID-3D's filter. By default `clip`."""
+    features: str
+    """For diversity and the kernel distance."""
+    perceptual: str = ""
+    """For StyleGANFusion and inversion. By default `features`."""
+    pose: str = ""
+    """For the pose estimate. By default `features`."""
+    judge: str = ""
+    """Of the mini world's species and poses. With it, evaluation adds the exact measures."""
 
 
 class Recipe(Config):
     needs_gpu: bool = False
+    method: str = "podia"
+    dataset: str = ""
+    """Pictures with cameras, to fine-tune on in place of synthesized targets."""
+    deliver: bool = True
+    """Run `export` and `report`."""
     models: Locations
     licences: dict[str, str] = {}
     """A model whose location holds a key is under that licence, and so is whatever is made with it."""
@@ -41,10 +65,27 @@ class Recipe(Config):
     synthesize: SynthesizeConfig = SynthesizeConfig()
     finetune: FinetuneConfig = FinetuneConfig()
     export: ExportConfig = ExportConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    instance: InstanceConfig = InstanceConfig()
+    invert: InversionConfig = InversionConfig()
+    datid3d: DatidConfig = DatidConfig()
+    nada: NadaConfig = NadaConfig()
+    hyperdomainnet: HyperDomainNetConfig = HyperDomainNetConfig()
+    styleganfusion: FusionConfig = FusionConfig()
+
+    @property
+    def translation(self) -> tuple[str, SynthesizeConfig]:
+        """The table that decides this method's targets, and its name."""
+        return (
+            ("datid3d.synthesize", self.datid3d.synthesize)
+            if self.method == "datid3d"
+            else ("synthesize", self.synthesize)
+        )
 
     @model_validator(mode="after")
     def _has_enough_sources(self) -> Self:
-        for name, count in (("pairs", self.pairs.count), ("synthesize", self.synthesize.count)):
+        counts = {"pairs": self.pairs.count, self.translation[0]: self.translation[1].count}
+        for name, count in (counts | ({"instance": self.instance.count} if self.instance.pick else {})).items():
             if count > self.render.count:
                 raise ValueError(
                     f"{name}.count is {count}, but render.count is only {self.render.count}. Raise that too"

@@ -1,6 +1,6 @@
 """What a user asks for. It is kept in the store, so that the run can be resumed from any machine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -16,8 +16,7 @@ from podia.storage.runs import open_run
 from podia.storage.sources import without_secrets
 from podia.storage.store import Store
 
-SHARED_STAGES = ("render", "depth", "pairs", "ppd")
-STAGES = (*SHARED_STAGES, "synthesize", "finetune", "export")
+SHARED_STAGES = ("render", "depth", "pairs", "ppd", "reconstructor")
 
 
 class Request(Config):
@@ -43,8 +42,7 @@ class Request(Config):
     def id(self) -> str:
         return key_of(self._portable())[:8]
 
-    def record(self, store: Store) -> None:
-        stages = STAGES[: STAGES.index("synthesize") + 1] if self.preview else STAGES
+    def record(self, store: Store, stages: Iterable[str]) -> None:
         open_run(store, self.id, self.prompt, self._portable(), list(stages))
 
     def _portable(self) -> dict[str, Any]:
@@ -52,8 +50,12 @@ class Request(Config):
         settings = read_changes(overrides=self.model_dump(mode="json")["settings"])
         settings = {name: table for name, table in settings.items() if name not in ("batch", "scale")}
         for role, location in settings.get("models", {}).items():
-            local = Path(location).expanduser()
-            settings["models"][role] = (
-                str(local.resolve()) if location and local.exists() else without_secrets(location)
-            )
+            settings["models"][role] = _from_anywhere(location)
+        if "dataset" in settings:
+            settings["dataset"] = _from_anywhere(settings["dataset"])
         return self.model_dump(mode="json") | {"settings": settings}
+
+
+def _from_anywhere(location: str) -> str:
+    local = Path(location).expanduser()
+    return str(local.resolve()) if location and local.exists() else without_secrets(location)

@@ -7,23 +7,22 @@ from prefect import Flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.client.schemas.objects import FlowRun, State, TaskRun
 
-from podia.flows.plan import Plan
 from podia.flows.server import prefect_server
 from podia.tasks.references import Output
 
 RECORDING_SECONDS = 15.0
 
 
-def run_flow(flow: Flow[[Plan], list[Output]], plan: Plan) -> list[Output]:
+def run_flow(flow: Flow[..., list[Output]], *arguments: Any) -> list[Output]:
     """Runs a flow, then waits for the server to record its tasks: a temporary one loses what is queued at exit."""
     with prefect_server() as server, get_client(sync_client=True) as client:
-        state = flow.with_options(on_running=[_guard])(plan, return_state=True)
+        state: Any = flow.with_options(on_running=[_guard])(*arguments, return_state=True)
         this_run = FlowRunFilter(id=FlowRunFilterId(any_=[state.state_details.flow_run_id]))
         deadline = time.monotonic() + RECORDING_SECONDS
         while time.monotonic() < deadline and not _all_recorded(state, client.read_task_runs(flow_run_filter=this_run)):
             time.sleep(0.1)
         server.tell(f"-{state.state_details.flow_run_id}")
-    return state.result()
+    return list(state.result())
 
 
 def _guard(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:

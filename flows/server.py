@@ -12,6 +12,7 @@ from subprocess import PIPE, Popen
 
 from filelock import FileLock
 from prefect import get_client
+from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from podia.errors import InputError, PodiaError
@@ -42,14 +43,21 @@ def prefect_server(port: int | None = None) -> Iterator[Server]:
         yield outer
         return
     with ExitStack() as cleanup:
-        server = _users(cleanup) if PREFECT_API_URL.value() else _own(port, cleanup)
+        server = _users(cleanup) if require_users_server() else _own(port, cleanup)
         cleanup.callback(_current.reset, _current.set(server))
         yield server
 
 
-def _users(cleanup: ExitStack) -> Server:
+def require_users_server() -> str | None:
+    """Says that the configured server answers, if there is one."""
+    if not PREFECT_API_URL.value():
+        return None
     if error := _trouble():
         raise InputError(f"No Prefect server answers at PREFECT_API_URL ({error}). Start it, or unset the variable.")
+    return "the server at PREFECT_API_URL answers"
+
+
+def _users(cleanup: ExitStack) -> Server:
     return Server(PREFECT_API_URL.value(), False, _guardian([], {}, cleanup))
 
 
@@ -68,6 +76,7 @@ def _own(port: int | None, cleanup: ExitStack) -> Server:
             if guardian.poll() is not None or time.monotonic() > deadline:
                 raise PodiaError(f"The Prefect server did not start. See {home / 'podia-server.log'}.")
             time.sleep(0.1)
+    cleanup.callback(APILogWorker.drain_all)  # while there is still a server to take the last lines
     return Server(api, True, guardian)
 
 

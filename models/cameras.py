@@ -4,6 +4,7 @@ The world has y up and faces look along +z. A camera has x right, y down and z f
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -67,14 +68,24 @@ def read_camera(path: Path) -> Tensor:
         raise InputError(f"Cannot read the camera {path}: {error.strerror}.") from error
     except ValueError as error:
         raise InputError(f"{path} is not a JSON list of {CAMERA_SIZE} numbers in UTF-8.") from error
+    return require_camera(numbers, path)
+
+
+def require_camera(numbers: Sequence[float], name: object) -> Tensor:
     if len(numbers) != CAMERA_SIZE:
-        raise InputError(f"{path} has {len(numbers)} numbers, but a camera has {CAMERA_SIZE}.")
-    camera = torch.tensor(numbers)
+        raise InputError(f"{name} has {len(numbers)} numbers, but a camera has {CAMERA_SIZE}.")
+    camera = torch.tensor(numbers, dtype=torch.float32)
     pose = camera[:16].view(4, 4)
     is_rotation = torch.allclose(pose[:3, :3].T @ pose[:3, :3], torch.eye(3), atol=0.1)
     if not (is_rotation and torch.allclose(pose[3], torch.eye(4)[3], atol=1e-3) and camera[16] * camera[20] > 0):
-        raise InputError(f"{path} is not a 4x4 camera-to-world matrix and then 3x3 intrinsics, both row by row.")
+        raise InputError(f"{name} is not a 4x4 camera-to-world matrix and then 3x3 intrinsics, both row by row.")
     return camera[None]
+
+
+def angles_of(cameras: Tensor) -> Tensor:
+    """The yaw and pitch [N, 2] at which cameras [N, 25] stand, in degrees."""
+    x, y, z = cameras[:, 3:12:4].unbind(1)
+    return torch.stack([x.atan2(z), y.atan2(x.hypot(z))], 1).rad2deg()
 
 
 def mirror(cameras: Tensor) -> Tensor:
@@ -82,6 +93,14 @@ def mirror(cameras: Tensor) -> Tensor:
     mirrored = cameras.clone()
     mirrored[:, [1, 2, 3, 4, 8]] *= -1
     return mirrored
+
+
+def project(points: Tensor, cameras: Tensor) -> tuple[Tensor, Tensor]:
+    """Where world points [N, M, 3] fall in each image, from 0 to 1 [N, M, 2], and their distances [N, M]."""
+    pose, intrinsics = cameras[:, :16].view(-1, 4, 4), cameras[:, 16:].view(-1, 3, 3)
+    offsets = points - pose[:, None, :3, 3]
+    x, y, z = (offsets @ pose[:, :3, :3] @ intrinsics.mT).unbind(-1)
+    return torch.stack([x / z, y / z], -1), offsets.norm(dim=-1)
 
 
 def rays(cameras: Tensor, resolution: int) -> tuple[Tensor, Tensor]:

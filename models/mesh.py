@@ -1,34 +1,38 @@
-"""Coloured surfaces from a density field, in world units: centred, y up, facing +z."""
+"""Surfaces from a density field, in world units: centred, y up, facing +z."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-import numpy as np
+import fast_simplification
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import pad
 from trimesh import Trimesh
 
 from podia.config import Config
 from podia.errors import InputError
 from podia.models.devices import points_per_call
-from podia.models.eg3d.generator import TriPlaneField
 from podia.models.marching import marching_cubes
-from podia.models.volume import SURFACE_DENSITY, RadianceField, composite
-
-MeshFormat = Literal["glb", "ply", "obj", "stl"]
+from podia.models.views import Subject
+from podia.models.volume import SURFACE_DENSITY
 
 SMALLEST_PIECE = 0.02  # of the largest piece's vertices
-WALL_BORDER = 30 / 256  # of the box at each face, where a generator with no plain background builds a wall
+WALL_BORDER = 30 / 256  # of the box, where a generator with no plain background builds walls
+WALL_COVER = 0.7  # of a slice, which no head fills
+TAUBIN = (0.5, -0.53)  # a step inward and a larger one back, so that smoothing does not shrink
 
 
 class MeshConfig(Config):
     resolution: Annotated[int, Field(ge=8, le=1024)] | None = None
-    """Grid points along the box's side. By default twice the planes' resolution, and at least 128."""
+    """Grid points along the box's side. By default the image's size, and at least 128."""
     level: float = SURFACE_DENSITY
     """The raw density at the surface."""
+    smoothing: Annotated[int, Field(ge=0, le=1000)] = 10
+    faces: Annotated[int, Field(ge=100)] | None = None
+    """The most faces. By default 200,000, or 30,000 with a texture."""
+    texture: bool = False
+    texture_size: Annotated[int, Field(ge=64, le=4096)] = 1024
 
 
 class NoSurfaceError(InputError):
@@ -36,41 +40,74 @@ class NoSurfaceError(InputError):
 
 
 @torch.no_grad()
-def generator_mesh(field: TriPlaneField, config: MeshConfig) -> Trimesh:
-    """The surface of one identity."""
-    volume, device = field.config.volume, field.weights.hidden.device
-    resolution = config.resolution or max(128, 4 << len(field.config.widths))
-    border = 0 if volume.white_background else int(WALL_BORDER * resolution)
-    axis = torch.linspace(-volume.box / 2, volume.box / 2, resolution, device=device)[border : resolution - border]
-    mesh = extract_surface(field.density, axis, config.level)
-    mesh.visual.vertex_colors = _surface_colours(field, mesh, 0.04 * volume.box, device)  # type: ignore[union-attr]
-    return mesh
+def density_volume(subject: Subject, config: MeshConfig) -> tuple[Tensor, float]:
+    """Raw densities [x, y, z] over the whole box, and the distance between them."""
+    axis = _axis(subject, config)
+    return density_grid(subject.field.density, axis, axis, axis), float(axis[1] - axis[0])
 
 
-def extract_surface(density: Callable[[Tensor], Tensor], axis: Tensor, level: float) -> Trimesh:
-    """The closed surface of a density, [1, M, 3] to [1, M], on the cubic grid that `axis` spans, without specks."""
-    cells, faces = _without_specks(*marching_cubes(_closed_grid(density, axis, level), level))
-    vertices = axis[0] + (cells - 1) * (axis[1] - axis[0])
-    a, b, c = vertices[faces].unbind(1)
-    areas = torch.linalg.cross(b - a, c - a).repeat_interleave(3, 0)
-    normals = normalize(torch.zeros_like(vertices).index_add_(0, faces.flatten(), areas), eps=1e-30)
-    return Trimesh(vertices.cpu().numpy(), faces.cpu().numpy(), vertex_normals=normals.cpu().numpy(), process=False)
+@torch.no_grad()
+def bare_mesh(subject: Subject, config: MeshConfig) -> Trimesh:
+    """The whole surface of one identity, without colour."""
+    axis = _axis(subject, config)
+    border = 0 if subject.generator.config.volume.white_background else int(WALL_BORDER * len(axis))
+    across, along = axis[border : len(axis) - border], axis[border:]  # the front stays, for muzzles and trunks
+    return extract_surface(subject.field.density, (across, across, along), config)
 
 
-def _closed_grid(density: Callable[[Tensor], Tensor], axis: Tensor, level: float) -> Tensor:
-    """Densities inside an empty border, which closes what the box cuts through."""
-    size = len(axis)
-    grid = axis.new_empty([size + 2] * 3)
-    inner, lines = grid[1:-1, 1:-1, 1:-1], max(1, points_per_call(axis.device) // size)
-    slab = max(1, lines // size)
-    for layers, xs in zip(inner.split(slab), axis.split(slab), strict=True):
-        for values, ys in zip(layers.split(lines, 1), axis.split(lines), strict=True):
-            values.copy_(density(torch.cartesian_prod(xs, ys, axis)[None]).view_as(values))
-    low, high = float(inner.amin()), float(inner.amax())
+def _axis(subject: Subject, config: MeshConfig) -> Tensor:
+    optics = subject.generator.config
+    count = config.resolution or max(128, optics.resolution)
+    return torch.linspace(-optics.volume.box / 2, optics.volume.box / 2, count, device=subject.ws.device)
+
+
+def extract_surface(density: Callable[[Tensor], Tensor], axes: tuple[Tensor, ...], config: MeshConfig) -> Trimesh:
+    """The closed, smoothed surface of a density, [1, M, 3] to [1, M], without its specks and its back wall."""
+    grid, level = density_grid(density, *axes), config.level
+    low, high = float(grid.amin()), float(grid.amax())
     if not low < level < high:
         raise NoSurfaceError(f"There is no surface at level {level:g}: the density runs from {low:.3g} to {high:.3g}.")
-    grid[[0, -1]] = grid[:, [0, -1]] = grid[:, :, [0, -1]] = low
+    behind = _wall_end(grid, axes[2], level)
+    grid = pad(grid[:, :, behind:], (1,) * 6, value=low)  # closes what the box cuts through
+    cells, faces = _without_specks(*marching_cubes(grid, level))
+    corner = torch.stack([axes[0][0], axes[1][0], axes[2][behind]])
+    vertices = corner + (_smoothed(cells, faces, config.smoothing) - 1) * (axes[0][1] - axes[0][0])
+    return Trimesh(vertices.cpu().numpy(), faces.cpu().numpy(), process=False)
+
+
+def within_budget(mesh: Trimesh, config: MeshConfig) -> Trimesh:
+    budget = config.faces or (30_000 if config.texture else 200_000)
+    if len(mesh.faces) <= budget:
+        return mesh
+    # The library's thresholds are absolute, and suit shapes that are tens of units across.
+    vertices, faces = fast_simplification.simplify(100 * mesh.vertices, mesh.faces, target_count=budget)
+    return Trimesh(vertices / 100, faces, process=False)
+
+
+def density_grid(density: Callable[[Tensor], Tensor], xs: Tensor, ys: Tensor, zs: Tensor) -> Tensor:
+    grid, lines = xs.new_empty(len(xs), len(ys), len(zs)), max(1, points_per_call(xs.device) // len(zs))
+    slab = max(1, lines // len(ys))
+    for layers, x in zip(grid.split(slab), xs.split(slab), strict=True):
+        for values, y in zip(layers.split(lines, 1), ys.split(lines), strict=True):
+            values.copy_(density(torch.cartesian_prod(x, y, zs)[None]).view_as(values))
     return grid
+
+
+def _wall_end(grid: Tensor, zs: Tensor, level: float) -> int:
+    """The first slice in front of any wall behind the centre, if there is anything in front of it."""
+    cover = (grid[::2, ::2] > level).float().mean((0, 1))
+    walls = ((cover > WALL_COVER) & (zs < 0)).nonzero()
+    end = int(walls[-1]) + 1 + len(zs) // 32 if len(walls) else 0  # with room for its bumps
+    return end if cover[end:].any() else 0
+
+
+def _smoothed(vertices: Tensor, faces: Tensor, rounds: int) -> Tensor:
+    """Taubin's filter. Here rather than in trimesh, so that it stays on the GPU."""
+    here, there = faces.flatten(), faces.roll(1, 1).flatten()
+    neighbours = here.bincount()[:, None]
+    for step in TAUBIN * rounds:
+        vertices = vertices.lerp(torch.zeros_like(vertices).index_add_(0, here, vertices[there]) / neighbours, step)
+    return vertices
 
 
 def _without_specks(vertices: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,30 +127,3 @@ def _pieces(faces: Tensor, count: int) -> Tensor:
         faces = roots[faces]
         faces = faces[faces.amin(1) != faces.amax(1)]
     return roots
-
-
-def _surface_colours(field: RadianceField, mesh: Trimesh, reach: float, device: torch.device) -> np.ndarray:
-    """sRGB bytes [V, 3]: what a short ray sees as it enters the surface at each vertex."""
-    depths = torch.linspace(-reach / 4, reach, 8, device=device)
-    vertices, normals = (torch.tensor(x, device=device).float() for x in (mesh.vertices, mesh.vertex_normals))
-    colours = []
-    for part in torch.stack([vertices, normals], 1).split(points_per_call(device) // len(depths)):
-        points = part[:, :1] - depths[:, None] * part[:, 1:]
-        density, colour = field(points.view(1, -1, 3))
-        shape = (len(part), len(depths))
-        seen = composite(depths.expand(1, *shape), density.unflatten(1, shape), [colour[:, :3].unflatten(2, shape)])
-        colours.append((seen.colour[0] / seen.opacity.clamp_min(1e-6)).T)
-    return (255 * torch.cat(colours)).round().clamp(0, 255).byte().cpu().numpy()
-
-
-def save_mesh(mesh: Trimesh, path: Path) -> None:
-    """The format follows the suffix. glTF wants linear colours; the others keep sRGB."""
-    if path.suffix != ".glb":
-        mesh.export(path)
-        return
-    srgb = np.arange(256) / 255
-    linear = np.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
-    colours = (255 * linear).round().astype(np.uint8)[mesh.visual.vertex_colors[:, :3]]  # type: ignore[union-attr]
-    Trimesh(mesh.vertices, mesh.faces, vertex_normals=mesh.vertex_normals, vertex_colors=colours, process=False).export(
-        path
-    )

@@ -7,7 +7,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from podia.errors import InputError
 from podia.models.devices import place
@@ -19,6 +19,16 @@ for _library in (diffusers, transformers):
 def weight_files(folder: Path) -> list[Path]:
     """The files that a model is read from: the half-precision ones, if it has any."""
     return list(folder.glob("*.fp16.safetensors")) or list(folder.glob("*.safetensors"))
+
+
+def require_weights(folder: Path) -> None:
+    if not weight_files(folder):
+        raise InputError(f"{folder} has no .safetensors file. Other formats can run code, and are not read.")
+    for file in weight_files(folder):
+        try:
+            safe_open(file, "pt")
+        except SafetensorError as error:
+            raise InputError(f"{file} is cut off or damaged. Download it again.") from error
 
 
 def variant(folder: Path) -> str | None:

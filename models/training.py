@@ -21,6 +21,7 @@ CHECKPOINT_FORMAT = "1"
 CHECKPOINT_SECONDS = 120.0
 CHECKPOINT_SHARE = 0.05  # of the running time, at most
 LARGEST_LOSS = 1e6  # healthy losses are near 1, and a run that has blown up can stay finite
+WARM_UP = 0.03
 ALBUM = "album"
 STEPS_PER_CHECK = 16  # reading a loss waits for the device
 
@@ -131,9 +132,9 @@ def _load_optimiser(optimiser: Optimizer, tensors: dict[str, Tensor]) -> None:
     optimiser.load_state_dict({"state": state, "param_groups": optimiser.state_dict()["param_groups"]})
 
 
-def warm_then_decay(steps: int) -> Callable[[int], float]:
-    """A factor on the learning rate: up over the first 3% of the run, level, then down over the last 60%."""
-    return lambda index: min((index + 1) / math.ceil(0.03 * steps), 1.0, (steps - index) / (0.6 * steps))
+def warm_then_decay(steps: int, warm_up: float = WARM_UP) -> Callable[[int], float]:
+    """A factor on the learning rate: up over the first part of the run, level, then down over the last 60%."""
+    return lambda index: min((index + 1) / math.ceil(warm_up * steps), 1.0, (steps - index) / (0.6 * steps))
 
 
 def scale_rate(optimiser: Optimizer, factor: float) -> None:

@@ -9,19 +9,32 @@ if TYPE_CHECKING:
     from podia.adaptation import Adaptation, adapt
     from podia.batches import batch, resume, serve
     from podia.bench.rows import benchmark
-    from podia.generators import load_generator, mesh, render
+    from podia.comparison import compare, votes
+    from podia.conditioned import train_cgnerf
+    from podia.datasets import export_dataset, import_dataset
+    from podia.diagnosis import doctor
+    from podia.generators import load_generator, mesh, render, video
+    from podia.inversion import invert
+    from podia.sampling import edit_cgnerf, sample_cgnerf
     from podia.upkeep import prune, runs, ui
 
 _MODULES = {
     "adaptation": ("Adaptation", "adapt"),
     "batches": ("batch", "resume", "serve"),
     "bench.rows": ("benchmark",),
-    "generators": ("load_generator", "mesh", "render"),
+    "comparison": ("compare", "votes"),
+    "conditioned": ("train_cgnerf",),
+    "diagnosis": ("doctor",),
+    "sampling": ("edit_cgnerf", "sample_cgnerf"),
+    "datasets": ("export_dataset", "import_dataset"),
+    "generators": ("load_generator", "mesh", "render", "video"),
+    "inversion": ("invert",),
     "upkeep": ("prune", "runs", "ui"),
 }
 __all__ = [
-    "Adaptation", "DivergedError", "InputError", "PodiaError", "adapt", "batch", "benchmark", "load_generator", "mesh",
-    "prune", "render", "resume", "runs", "serve", "ui",
+    "Adaptation", "DivergedError", "InputError", "PodiaError", "adapt", "batch", "benchmark", "compare",
+    "doctor", "edit_cgnerf", "export_dataset", "import_dataset", "invert", "load_generator", "mesh", "prune", "render",
+    "resume", "runs", "sample_cgnerf", "serve", "train_cgnerf", "ui", "video", "votes",
 ]  # fmt: skip
 
 

@@ -1,20 +1,20 @@
 """Many prompts: one after another, resumed from the store, or served on their schedules."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from podia.adaptation import Adaptation, fulfil
-from podia.errors import InputError, PodiaError
+from podia.adaptation import Adaptation, changes_of, fulfil, message_of
+from podia.errors import InputError
 from podia.flows.deployments import serve_requests
-from podia.flows.plan import make_plan
+from podia.flows.diagram import outline
+from podia.flows.planning import make_plan
 from podia.flows.request import Request
 from podia.flows.server import prefect_server
 from podia.places import Place, local_folder
-from podia.presets import read_changes
 from podia.prompt_lists import Entry, read_prompt_list
+from podia.storage.keys import slug
 from podia.storage.runs import records, summaries
 from podia.storage.store import Store, store_url
 from podia.tasks.progress import log
@@ -40,7 +40,7 @@ def batch(
     url = make_plan(general, str(store or ""), device, dry_run=dry_run).run.store  # mistakes that all would share
     requests = [_request(entry, general, debias) for entry in entries]
     for request in () if dry_run else filter(_is_sayable, requests):
-        request.record(Store(url))  # so that `resume` also finds those that never started
+        request.record(Store(url), outline(request))  # so that `resume` also finds those that never started
     return _fulfil_all(requests, url, device, dry_run, out)
 
 
@@ -91,9 +91,7 @@ def serve(
 
 def _general(preset: str, config: Place | None, settings: Settings, preview: bool) -> Request:
     """What the prompts share. Its own prompt is one that the preset is sure to know."""
-    request = Request(
-        prompt="", preview=preview, preset=preset, settings=read_changes(Path(config) if config else None, settings)
-    )
+    request = Request(prompt="", preview=preview, preset=preset, settings=changes_of(config, settings, None))
     return request.model_copy(update={"prompt": request.recipe().pairs.source.caption})
 
 
@@ -121,12 +119,10 @@ def _fulfil_all(
             try:
                 results.append(fulfil(request, store, device, (), dry_run, folder and folder / _folder_name(request)))
             except Exception as error:
-                message = str(error) if isinstance(error, PodiaError) else f"{type(error).__name__}: {error}"
-                log.error("Failed: %s", message, exc_info=not isinstance(error, PodiaError))
-                results.append(Adaptation(prompt=request.prompt, error=message))
+                results.append(Adaptation(prompt=request.prompt, error=message_of(error)))
     return results
 
 
 def _folder_name(request: Request) -> str:
     """The same in a batch and in its resumption, and safe whatever the prompt holds."""
-    return "-".join([*re.findall("[a-z0-9]{1,20}", request.prompt.lower())[:6], request.id])
+    return f"{slug(request.prompt)}-{request.id}".lstrip("-")

@@ -9,7 +9,7 @@ from podia.storage.store import MANIFEST, Store
 
 # Only paths that podia itself would write are ever candidates, so that a user's own files are safe.
 _ENTRY = re.compile(
-    r"(?P<address>(?P<stage>[a-z]+)(?P<part>/shards|/checkpoints)?/[0-9a-f]{16})"
+    r"(?P<address>(?P<stage>[a-z]+(?:-[a-z]+)*)(?P<part>/shards|/checkpoints)?/[0-9a-f]{16})"
     r"/(?:manifest\.json|\.partial-[0-9a-f]{32}|[0-9a-f]{16}/.+)"
 )
 _HEARTBEAT = re.compile(heartbeats.FOLDER + r"/(?:[0-9a-f]{32}\.json|\.partial-[0-9a-f]{32})")

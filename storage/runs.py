@@ -33,6 +33,7 @@ class StageSummary(BaseModel):
 class RunSummary(BaseModel):
     id: str
     prompt: str
+    method: str
     asked: datetime
     status: Literal["finished", "running", "failed", "unfinished"]
     error: str | None
@@ -56,7 +57,7 @@ def open_run(store: Store, run: str, prompt: str, request: dict[str, Any], stage
 def note_stage(store: Store, run: str, address: str) -> None:
     """A stage that has come out differently makes the later ones unknown again."""
     name, record = address.partition("/")[0], store.record(path_of(run), RunRecord)
-    if record and record.stages.get(name) != address:
+    if record and record.stages.get(name, address) != address:
         later = list(record.stages)[list(record.stages).index(name) :]
         record.stages |= dict.fromkeys(later) | {name: address}
         store.write_record(path_of(run), record)
@@ -91,6 +92,10 @@ def summaries(store: Store) -> list[RunSummary]:
         stages = [of_stage(*entry) for entry in run.stages.items()]
         seen = {stage.status for stage in stages}
         stopped = "finished" if seen == {"finished"} else "failed" if run.error else "unfinished"
-        return RunSummary(**dict(run) | {"stages": stages, "status": "running" if "running" in seen else stopped})
+        status, method = (
+            "running" if "running" in seen else stopped,
+            run.request.get("settings", {}).get("method", "podia"),
+        )
+        return RunSummary(**dict(run) | {"stages": stages, "status": status, "method": method})
 
     return [of_run(run) for run in runs]

@@ -1,13 +1,17 @@
 """Outside models: from a path, a URL or a hub id to local files and a digest."""
 
+import fnmatch
 import os
+import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import fsspec
-from huggingface_hub import hf_hub_download, snapshot_download
+import huggingface_hub as hub
+from huggingface_hub import errors
 
 from podia.errors import InputError
 from podia.storage.keys import key_of, sha256_of
@@ -16,6 +20,15 @@ _HUB_ID = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w
 _HUB_FILE = re.compile(_HUB_ID.pattern + r"/(?P<file>.+)")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _READ_SUFFIXES = (".json", ".txt", ".safetensors")
+_HUB_TROUBLES = (
+    (errors.GatedRepoError, "it is gated. Accept its terms on the hub, and log in with `hf auth login`."),
+    (
+        errors.RepositoryNotFoundError,
+        "there is no such path here, and on the hub it is private, withdrawn or mistyped. Name a mirror or a folder.",
+    ),
+    (errors.RevisionNotFoundError, "the repository has no such revision. Correct it, or leave it out."),
+    (errors.OfflineModeIsEnabled, "it has not been downloaded, and HF_HUB_OFFLINE is set. Unset that for one run."),
+)
 
 
 def home() -> Path:
@@ -65,34 +78,81 @@ def fetch(location: str, parts: Mapping[str, bool] | None = None) -> Path:
     return path.resolve()
 
 
-def _download(address: str, parts: Mapping[str, bool] | None, sha256: str) -> Path:
-    repository = _HUB_ID.fullmatch(address) if parts else None
-    if not repository and "://" not in address:
-        raise InputError(f"There is no file or folder {address!r}.")
+def is_remote(location: str, parts: Mapping[str, bool] | None = None) -> bool:
+    address, _ = _split(location)
+    return not (address and Path(address).expanduser().exists()) and bool(
+        "://" in address or _repository(address, parts)
+    )
+
+
+def availability(location: str, parts: Mapping[str, bool] | None = None) -> str:
+    """Says that a remote location has been downloaded, or could be. It raises as a download would."""
+    address, _ = _split(location)
+    with _explaining(address):
+        if not (match := _repository(address, parts) or _hub_file(address)):
+            fs, path = fsspec.url_to_fs(address, use_listings_cache=False)
+            return f"{fs.info(path)['type']} found"
+        repository, revision = match["repo"], match["revision"] or "main"
+        wanted = [_weights_in(part) for part, has_weights in parts.items() if has_weights] if parts else [match["file"]]
+        marker = posixpath.join(next(iter(parts)), "config.json") if parts else match["file"]
+        cached = hub.try_to_load_from_cache(repository, marker, revision=revision)
+        if isinstance(cached, str) and all(any(Path(cached.removesuffix(marker)).glob(name)) for name in wanted):
+            return "downloaded"
+        listed = [file.rfilename for file in hub.model_info(repository, revision=revision, timeout=10).siblings or ()]
+        size = 0
+        for pattern in wanted:
+            if not (names := fnmatch.filter(listed, pattern)):
+                raise InputError(f"it has no {pattern}")
+            url = hub.hf_hub_url(repository, max(names, key=lambda name: ".fp16." in name), revision=revision)
+            size += hub.get_hf_file_metadata(url).size or 0
+        return f"to be downloaded: {size / 1e9:.1f} GB"
+
+
+def _repository(address: str, parts: Mapping[str, bool] | None) -> re.Match[str] | None:
+    return _HUB_ID.fullmatch(address) if parts else None
+
+
+def _hub_file(address: str) -> re.Match[str] | None:
+    return _HUB_FILE.fullmatch(address) if address.startswith("hf://") else None
+
+
+def _weights_in(part: str, variant: str = "") -> str:
+    return posixpath.join(part, f"*{variant}.safetensors")
+
+
+@contextmanager
+def _explaining(address: str) -> Iterator[None]:
     try:
-        if repository and parts:
-            return _hub_folder(repository["repo"], repository["revision"], parts)
-        if address.startswith("hf://") and (file := _HUB_FILE.fullmatch(address)):
-            return Path(hf_hub_download(file["repo"], file["file"], revision=file["revision"]))
-        return _url(address, sha256)
+        yield
     except Exception as error:  # each file system and HTTP client has errors of its own
-        cause = (
-            "not found" if type(error) is FileNotFoundError else str(error).strip().partition("\n")[0] or repr(error)
-        )
+        causes = (error, error.__cause__)
+        cause = next((words for kind, words in _HUB_TROUBLES if any(isinstance(x, kind) for x in causes)), None)
+        if not cause:
+            said = str(error).strip().partition("\n")[0] or repr(error)
+            cause = "not found" if type(error) is FileNotFoundError else said
         raise InputError(without_secrets(f"Cannot get {address}: {cause}")) from None
+
+
+def _download(address: str, parts: Mapping[str, bool] | None, sha256: str) -> Path:
+    if not is_remote(address, parts):
+        raise InputError(f"There is no file or folder {address!r}.")
+    with _explaining(address):
+        if parts and (repository := _repository(address, parts)):
+            return _hub_folder(repository["repo"], repository["revision"], parts)
+        if file := _hub_file(address):
+            return Path(hub.hf_hub_download(file["repo"], file["file"], revision=file["revision"]))
+        return _url(address, sha256)
 
 
 def _hub_folder(repository: str, revision: str | None, parts: Mapping[str, bool]) -> Path:
     """Takes half-precision weights where a part has them, and never a pickled .bin."""
-    patterns = [f"{part}/*{ending}" for part in parts for ending in (".json", ".txt", ".fp16.safetensors")]
-    folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-    lacking = [
-        part for part, has_weights in parts.items() if has_weights and not any((folder / part).glob("*.safetensors"))
+    patterns = [
+        posixpath.join(part, f"*{ending}") for part in parts for ending in (".json", ".txt", ".fp16.safetensors")
     ]
-    if lacking:
-        snapshot_download(
-            repository, revision=folder.name, allow_patterns=[f"{part}/*.safetensors" for part in lacking]
-        )
+    folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    weighty = [part for part, has_weights in parts.items() if has_weights]
+    if lacking := [_weights_in(part) for part in weighty if not any(folder.glob(_weights_in(part, ".fp16")))]:
+        hub.snapshot_download(repository, revision=folder.name, allow_patterns=lacking)
     return folder
 
 

@@ -1,17 +1,22 @@
 """A stage's page in the Prefect UI."""
 
-import base64
 import json
 from collections.abc import Callable
 from contextlib import suppress
 from uuid import UUID
 
 import httpx
-from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
 
 from podia.storage.manifest import Spec
 from podia.storage.shards import decode_picture, encode_picture
 from podia.storage.store import Store
+from podia.tasks.pages import inline
 from podia.tasks.references import PREVIEW, Output
 
 
@@ -33,24 +38,28 @@ def publish_artifact(store: Store, spec: Spec, output: Output) -> None:
     """Pictures are inline, so they show whether or not the browser can reach the store."""
     names = sorted(output.pictures, key=lambda name: (name != PREVIEW, name))
     numbers = {name: value for name, value in output.figures.items() if isinstance(value, int | float)}
-    details = {name: value for name, value in output.figures.items() if name not in numbers}
+    details = {name: value for name, value in output.figures.items() if name not in (*numbers, "table")}
     sections = [
         f"# {output.name} ({output.status})",
         *(_picture(name, store.read(output.pictures[name])) for name in names),
         _table(numbers | {"seconds": output.seconds or 0}),
         _verbatim(details | {"files": output.uri, "licences": output.licences}),
         "## Settings",
-        _verbatim(spec.config),
+        _verbatim({name: value for name, value in spec.config.items() if name != "rows"}),
     ]
+    if table := output.figures.get("table"):
+        create_table_artifact(table, key=f"{output.name}-table")
     create_markdown_artifact("\n\n".join(sections), key=output.name)
 
 
 def _picture(name: str, data: bytes) -> str:
     """An animation is already small, and goes in as it is."""
     moves = name.endswith(".webp")
-    inline = base64.b64encode(data if moves else encode_picture(decode_picture(data), "JPEG", quality=85)).decode()
+    address = (
+        inline(data, "webp") if moves else inline(encode_picture(decode_picture(data), "JPEG", quality=85), "jpeg")
+    )
     caption = " ".join(name.partition(".")[0].split("-")[1:]).capitalize()
-    image = f"![{caption or 'Preview'}](data:image/{'webp' if moves else 'jpeg'};base64,{inline})"
+    image = f"![{caption or 'Preview'}]({address})"
     return f"## {caption}\n\n{image}" if caption else image
 
 

@@ -1,4 +1,4 @@
-"""Stage 2: the inverse depth of each source image."""
+"""The inverse depth of each source image."""
 
 from collections.abc import Iterable
 from functools import cache

@@ -19,5 +19,11 @@ def estimate_seconds(store: Store, spec: Spec, models: Sequence[str]) -> float |
 
 def _amount(spec: Spec) -> float:
     config = spec.config.get("config", {})
-    units = config.get("count") or config.get("kimg") or config.get("epochs") or len(config.get("seeds", [0]))
+    units = (
+        config.get("count")
+        or config.get("kimg")
+        or config.get("epochs")
+        or config.get("steps")
+        or len(config.get("seeds", [0]))
+    )
     return float(units * config.get("sampling", {}).get("steps", 1))

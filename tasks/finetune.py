@@ -1,4 +1,4 @@
-"""Stage 6: the adapted generator."""
+"""The adapted generator."""
 
 from functools import cache, partial
 
@@ -8,14 +8,14 @@ from PIL.Image import Image
 from podia.errors import DivergedError
 from podia.models.devices import place
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
-from podia.models.eg3d.files import Snapshot, save_network
 from podia.models.eg3d.finetune import FinetuneConfig, Finetuner
 from podia.models.eg3d.generator import Generator
-from podia.models.eg3d.views import Subject
-from podia.models.images import resize, stack_pictures, usable_pictures
+from podia.models.files import Snapshot, save_network
+from podia.models.images import resize, usable_pictures
 from podia.models.seeding import seeded
+from podia.models.views import Subject
 from podia.storage.manifest import Figures
-from podia.tasks.job import SHOWN, Job
+from podia.tasks.job import SHOWN, Job, pixels_of
 from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
@@ -26,29 +26,29 @@ LEAST_COVERAGE = 0.01  # of the frame
 @stage(version=1, split="ranks")
 def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model, discriminator: Model) -> Figures:
     """Trains the source generator adversarially on the target set."""
-    pixels, cameras = _read_targets(job, targets)
     snapshot = cache(Snapshot)  # the two are usually one pickle
     critic = snapshot(discriminator.path).discriminator(job.device)
     if config.fresh_discriminator:
         critic = _fresh(critic.config, config.seed, job.device)
     source = snapshot(generator.path).generator(job.device)
+    pixels, cameras = _read_targets(job, targets, source.config.resolution)
     finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch("finetune").size, job.team)
-    figures = job.train(finetuner, config.steps, config.seed, partial(_photograph, finetuner.average))
+    figures = job.train(finetuner, config.steps, config.seed, partial(photograph, finetuner.average))
     if (loss := max(figures["generator"], figures["discriminator"])) > LARGEST_FINAL_LOSS:
         raise DivergedError(
             f"Training diverged: it ended with an adversarial loss of {loss:.3g}. Try a lower learning_rate."
         )
-    _inspect(job, finetuner.average, cameras[:SHOWN])
+    inspect(job, finetuner.average, cameras[:SHOWN])
     save_network(finetuner.average, job.folder)
     save_network(critic, job.folder)
     return figures
 
 
-def _read_targets(job: Job, targets: Output) -> tuple[torch.Tensor, torch.Tensor]:
+def _read_targets(job: Job, targets: Output, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Bytes [N, 3, R, R] and cameras [N, 25]."""
     pixels, cameras = [], []
     for rows in job.read(targets.files):
-        pixels.append(stack_pictures(row["image"] for row in rows))
+        pixels.append(pixels_of(rows, size))
         cameras += [row["camera"] for row in rows]
     return torch.cat(pixels), torch.tensor(cameras)
 
@@ -59,7 +59,7 @@ def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Disc
 
 
 @torch.no_grad()
-def _photograph(generator: Generator) -> torch.Tensor:
+def photograph(generator: Generator) -> torch.Tensor:
     """One identity from a little to the side, and its depth with near as light: [2, 3, R, R]."""
     rendering = generator(generator.styles(generator.latents([0])), generator.config.rig.cameras(20))
     nearness = (generator.config.rig.radius - rendering.depth) * 2 / generator.config.volume.box
@@ -68,13 +68,13 @@ def _photograph(generator: Generator) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _inspect(job: Job, generator: Generator, cameras: torch.Tensor) -> None:
+def inspect(job: Job, generator: Generator, cameras: torch.Tensor) -> None:
     """Shows a few identities above their shapes. A generator that has gone blank or empty fails the stage."""
     pictures: list[Image] = []
     shapes = []
     for seed, camera in enumerate(cameras.split(1)):
-        subject = Subject(generator, seed)
-        rendering = generator.view(subject.field, subject.ws, camera)
+        subject = Subject.of_seed(generator, seed)
+        rendering = subject.view(camera)
         pictures += usable_pictures(rendering.image, "Training diverged: the generator")
         if rendering.opacity.mean() < LEAST_COVERAGE:
             raise DivergedError("Training diverged: the generator's volume is empty. Try a lower learning_rate.")

@@ -1,7 +1,7 @@
 """What a stage works with while it runs: its rows, its files and its training."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -21,11 +21,12 @@ from podia.models.training import Trainer, train
 from podia.storage.background import Background, read_ahead
 from podia.storage.checkpoints import StoredCheckpoints
 from podia.storage.manifest import Figures, File, Manifest, Spec
+from podia.storage.photos import square
 from podia.storage.shards import Row, read_shard, shard_name, shard_ranges, write_shard
 from podia.storage.store import Store, scratch_folder
 from podia.tasks.interrupts import deferred_signals
 from podia.tasks.progress import log, progress
-from podia.tasks.references import PREVIEW, BatchSizes, Output, Work
+from podia.tasks.references import PREVIEW, BatchSizes, Model, Output, Work
 
 SHOWN = 8  # pictures in a row of a preview
 TILE = 128
@@ -107,9 +108,17 @@ class Job:
             inputs=self.spec.inputs | {name: dataset.digest for name, dataset in inputs.items()},
         )
 
-    def images(self, rows: Iterable[Row]) -> torch.Tensor:
-        """The rows' images [N, 3, H, W], on the device."""
-        return from_bytes(upload(stack_pictures(row["image"] for row in rows), self.device))
+    def folder_of(self, model: Model | Output, parts: Collection[str] = ()) -> AbstractContextManager[Path]:
+        """Where a model is on this machine. Of one that a stage made, `parts` may limit the subfolders copied."""
+        if isinstance(model, Model):
+            return nullcontext(model.path)
+        return self.store.local_copy(
+            {name: file for name, file in model.files.items() if not parts or name.partition("/")[0] in parts}
+        )
+
+    def images(self, rows: Iterable[Row], size: int = 0) -> torch.Tensor:
+        """The rows' images [N, 3, R, R] on the device, at `size` pixels or else at the first one's."""
+        return from_bytes(upload(pixels_of(list(rows), size), self.device))
 
     def first_pictures(self, files: Mapping[str, File], column: str = "image") -> list[Image.Image]:
         return [row[column] for row in read_shard(self.store.read(files[min(files)]), SHOWN)]
@@ -143,6 +152,12 @@ class Job:
         return {"steps": steps} | {
             name: round(fmean(values[-len(values) // 10 :]), 4) for name, values in history.items()
         }
+
+
+def pixels_of(rows: Sequence[Row], size: int = 0) -> torch.Tensor:
+    """Bytes [N, 3, R, R]."""
+    size = size or rows[0]["image"].width
+    return stack_pictures(row["image"] if row["image"].width == size else square(row["image"], size) for row in rows)
 
 
 def _make_part(make: RowMaker, columns: Sequence[Sequence[Any]], part: slice) -> Iterable[Row]:

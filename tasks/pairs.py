@@ -1,4 +1,4 @@
-"""Stage 3: targets that share a source image's pose but not its shape, by the four strategies of Table S1."""
+"""Targets that share a source image's pose but not its shape, by the four strategies of Table S1."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -10,10 +10,10 @@ from podia.config import Config, Probability
 from podia.models.diffusion.autoencoder import Autoencoder
 from podia.models.diffusion.denoiser import Denoiser
 from podia.models.diffusion.sampler import SamplingConfig, Translator
-from podia.models.eg3d.files import Snapshot
-from podia.models.eg3d.views import TRUNCATION
+from podia.models.files import Snapshot
 from podia.models.images import usable_pictures
 from podia.models.seeding import row_streams
+from podia.models.views import TRUNCATION
 from podia.storage.manifest import Figures
 from podia.storage.shards import Row, rows_of
 from podia.tasks.job import Job

@@ -14,9 +14,9 @@ from podia.storage.store import Store
 
 PREVIEW = "preview.png"  # and any further picture's name starts the same way
 
-Work = Literal["render", "depth", "diffusion", "finetune"]
-_ON_CPU: dict[Work, int] = {"render": 1, "depth": 4, "diffusion": 2, "finetune": 4}
-_ON_GPU: dict[Work, int] = {"render": 50, "depth": 25, "diffusion": 25, "finetune": 32}
+Work = Literal["render", "depth", "diffusion", "finetune", "cgnerf"]
+_ON_CPU: dict[Work, int] = {"render": 1, "depth": 4, "diffusion": 2, "finetune": 4, "cgnerf": 2}
+_ON_GPU: dict[Work, int] = {"render": 50, "depth": 25, "diffusion": 25, "finetune": 32, "cgnerf": 16}
 
 
 class BatchSizes(Config):
@@ -29,6 +29,7 @@ class BatchSizes(Config):
     depth: PositiveInt | None = None
     diffusion: PositiveInt | None = None
     finetune: PositiveInt | None = None
+    cgnerf: PositiveInt | None = None
 
     def of(self, work: Work, on_gpu: bool) -> int:
         return getattr(self, work) or (_ON_GPU if on_gpu else _ON_CPU)[work]
@@ -70,6 +71,16 @@ class Model(Input):
     digest: str
     location: str = Field("", repr=False)  # as the user gave it
     parts: dict[str, bool] | None = None
+
+    @property
+    def public(self) -> str:
+        """Its location, fit to be saved."""
+        return str(self.path) if Path(self.location).expanduser().exists() else sources.without_secrets(self.location)
+
+    @property
+    def name(self) -> str:
+        """Enough of its location to know it by, with nothing private."""
+        return "/".join(sources.without_secrets(self.location).partition("#")[0].rstrip("/").split("/")[-2:])
 
     def here(self) -> Self:
         """The same model on another machine."""

@@ -1,4 +1,4 @@
-"""Stage 1: source images and their cameras."""
+"""Source images and their cameras."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from podia.config import Config, Probability
 from podia.models.cameras import PoseRange
-from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.generator import Generator
-from podia.models.eg3d.views import TRUNCATION, render_seeds
+from podia.models.files import Snapshot
 from podia.models.images import usable_pictures
 from podia.models.seeding import derive_seed, row_streams
+from podia.models.views import TRUNCATION, render_seeds
 from podia.storage.manifest import Figures
 from podia.storage.shards import Row, rows_of
 from podia.tasks.job import Job

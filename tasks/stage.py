@@ -3,7 +3,9 @@
 import inspect
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, Generic, Literal, ParamSpec
@@ -35,18 +37,33 @@ Arguments = dict[str, Any]
 Split = Literal["shards", "ranks"] | None
 
 
-def stage(version: int, split: Split = None) -> Callable[[Callable[Concatenate[Job, P], Figures]], "Stage[P]"]:
+_collected: ContextVar[list[Output] | None] = ContextVar("collected", default=None)
+
+
+@contextmanager
+def collected() -> Iterator[list[Output]]:
+    """Yields a list that gains the output of each stage that is called inside the block."""
+    token = _collected.set(outputs := list[Output]())
+    try:
+        yield outputs
+    finally:
+        _collected.reset(token)
+
+
+def stage(
+    version: int, split: Split = None, name: str = ""
+) -> Callable[[Callable[Concatenate[Job, P], Figures]], "Stage[P]"]:
     """Every argument enters the key: a model or an upstream output by its digest, anything else as JSON.
 
     Raise `version` whenever the same arguments would give another result. `split` is how it can use several devices.
     """
-    return lambda make: Stage(make, version, split)
+    return lambda make: Stage(make, version, split, name or make.__name__.replace("_", "-"))
 
 
 class Stage(Generic[P]):
-    def __init__(self, make: Callable[Concatenate[Job, P], Figures], version: int, split: Split) -> None:
+    def __init__(self, make: Callable[Concatenate[Job, P], Figures], version: int, split: Split, name: str) -> None:
         self.make: Callable[..., Figures] = make
-        self.name, self.version, self.split = make.__name__, version, split
+        self.name, self.version, self.split = name, version, split
         self.__module__ = make.__module__
 
         # Prefect keeps no result of its own: its records can outlive the files, and can hold pickles.
@@ -69,13 +86,23 @@ class Stage(Generic[P]):
 
     def __reduce__(self) -> str:
         """Reaches other processes by name."""
-        return self.name
+        return self.name.replace("-", "_")
+
+    def named(self, name: str) -> "Stage[P]":
+        """The same work as a stage of its own, so that a run can hold both."""
+        return Stage(self.make, self.version, self.split, name)
 
     def __call__(self, run: Run, /, *args: P.args, **kwargs: P.kwargs) -> Output:
         arguments = self._named(*args, **kwargs)
-        if run.dry_run:
-            return self._foresee(run, arguments)
-        output: Output = self.task(run, arguments, return_state=True).result()  # type: ignore[assignment]
+        if not run.store:  # only an outline is wanted
+            models = [value.location for value in arguments.values() if isinstance(value, Model)]
+            output = Output(name=self.name, status="pending", figures={"models": models})
+        elif run.dry_run:
+            output = self._foresee(run, arguments)
+        else:
+            output = self.task(run, arguments, return_state=True).result()  # type: ignore[assignment]
+        if (outputs := _collected.get()) is not None:
+            outputs.append(output)
         return output
 
     def alone(self, new_job: Callable[..., Job], run: Run, /, *args: P.args, **kwargs: P.kwargs) -> Output:

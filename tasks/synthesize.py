@@ -1,7 +1,9 @@
-"""Stage 5: the target set, by specialized-to-general sampling."""
+"""The target set, by specialized-to-general sampling."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
+from typing import Self
 
 from podia.config import Config
 from podia.models.depth import depth_from_pictures
@@ -24,31 +26,48 @@ class SynthesizeConfig(Config):
     sampling: HandoverConfig = HandoverConfig()
     seed: int = 0
 
+    def with_eta(self, eta: float | None) -> Self:
+        return (
+            self
+            if eta is None
+            else self.model_copy(update={"sampling": self.sampling.model_copy(update={"eta": float(eta)})})
+        )
+
 
 @stage(version=1, split="shards")
 def synthesize(
-    job: Job, config: SynthesizeConfig, texts: list[str], sources: Output, depths: Output, ppd: Output, general: Model
+    job: Job,
+    config: SynthesizeConfig,
+    texts: list[str],
+    sources: Output,
+    depths: Output | None,
+    ppd: Output | Model | None,
+    general: Output | Model,
 ) -> Figures:
     """Translates each source image, keeping its camera. Several texts take turns, which debiases the set."""
 
     @cache
     def translator() -> Translator:
-        needed = {name: file for name, file in ppd.files.items() if name.partition("/")[0] in DENOISER_PARTS}
-        with job.store.local_copy(needed) as folder:
-            specialised = Denoiser.load(folder, texts, job.device)
-        autoencoder = Autoencoder.for_unet(general.path, job.device)
-        return Translator(autoencoder, Denoiser.load(general.path, texts, job.device), config.sampling, specialised)
+        with job.folder_of(general) as folder:
+            plain = Translator(
+                Autoencoder.for_unet(folder, job.device), Denoiser.load(folder, texts, job.device), config.sampling
+            )
+        if not ppd:
+            return plain
+        with job.folder_of(ppd, DENOISER_PARTS) as folder:
+            return replace(plain, specialised=Denoiser.load(folder, texts, job.device))
 
-    def make(ids: range, rows: list[Row], depth_rows: list[Row]) -> Iterator[Row]:
+    def make(ids: range, rows: list[Row], depth_rows: Sequence[Row] = ()) -> Iterator[Row]:
         turns = [texts[row % len(texts)] for row in ids]
-        depth = depth_from_pictures([row["depth"] for row in depth_rows])
+        depth = depth_from_pictures([row["depth"] for row in depth_rows]) if depth_rows else None
         targets = translator()(job.images(rows), turns, row_streams(config.seed, "target", ids), depth)
         pose = {name: [row[name] for row in rows] for name in ("yaw", "pitch", "camera")}
         return rows_of(image=usable_pictures(targets, "The diffusion model"), text=turns, **pose)
 
-    job.make_rows(config.count, "diffusion", make, sources=sources, depths=depths)
+    job.make_rows(config.count, "diffusion", make, "rows", sources=sources, **({"depths": depths} if depths else {}))
     job.show(job.first_pictures(sources.files)[: config.count], job.first_pictures(job.shards))
-    schedule = Schedule.load(general.path)
+    with job.folder_of(general, ["scheduler"]) as folder:
+        schedule = Schedule.load(folder)
     timesteps = config.sampling.timesteps(schedule)
     specialised = [t for t in timesteps if config.sampling.is_specialised(t, schedule)]
     return {
@@ -57,3 +76,6 @@ def synthesize(
         "ppd_timesteps": specialised,
         "sd_timesteps": timesteps[len(specialised) :],
     }
+
+
+candidates = synthesize.named("candidates")

@@ -14,8 +14,8 @@ from safetensors.torch import load
 from podia.models.cameras import Rig
 from podia.models.eg3d.augment import Augmentation
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
-from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.generator import Generator, GeneratorConfig, UpsamplerConfig
+from podia.models.files import Snapshot
 from podia.models.volume import Volume
 
 DATA = Path(__file__).parent / "data" / "eg3d"

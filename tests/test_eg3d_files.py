@@ -14,8 +14,8 @@ from reference import read
 from safetensors.torch import load_file, save_file
 
 from podia import InputError
-from podia.models.eg3d.files import Snapshot, save_network
 from podia.models.eg3d.unpickle import unpickle
+from podia.models.files import Snapshot, save_network
 
 
 class Calls:

@@ -10,10 +10,10 @@ from reference import FULL, SMALL, augmentation, document, networks, pattern, va
 
 from podia.models.cameras import Rig, focal_from_fov, mirror
 from podia.models.devices import place
-from podia.models.eg3d.files import Snapshot
 from podia.models.eg3d.finetune import STYLE_AVERAGE_RATE
 from podia.models.eg3d.generator import Generator, GeneratorConfig
 from podia.models.eg3d.losses import Distortion, density_roughness, looks_fake, looks_real, r1_penalty
+from podia.models.files import Snapshot
 
 
 def close(actual, expected, tolerance):

@@ -55,7 +55,7 @@ def die_while_writing(store, victim, survivors):
     from fsspec.implementations.local import LocalFileSystem
 
     from podia.flows.adapt import adapt_planned
-    from podia.flows.plan import make_plan
+    from podia.flows.planning import make_plan
     from podia.flows.request import Request
 
     put, spared = LocalFileSystem.put_file, iter(range(survivors))

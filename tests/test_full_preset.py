@@ -1,4 +1,4 @@
-"""All seven stages at the published sizes, from a stand-in hub with the published layouts. Fits in 24 GiB of memory."""
+"""Every stage at the published sizes, from a stand-in hub with the published layouts. Fits in 24 GiB of memory."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from published import write_diffusion, write_snapshot
 from reference import PUBLISHED
 
 import podia
+from podia.bench.weights import write_encoders
 from podia.presets import read_settings
 
 TINY_COUNTS = {
@@ -33,6 +34,9 @@ TINY_COUNTS = {
     "export.seeds": [0],
     "export.frames": 1,
     "export.mesh.resolution": 64,
+    "evaluate.count": 8,
+    "evaluate.probe": 2,
+    "evaluate.shapes": 1,
     "batch.diffusion": 1,
     "batch.render": 1,
 }
@@ -55,6 +59,10 @@ def test_full_preset_runs_on_the_published_architectures(tmp_path):
         repositories[f"{owner}/{name}"] = tmp_path / "eg3d"
         write_snapshot(tmp_path / "eg3d" / file, PUBLISHED[case][0])
 
+    for role, folder in write_encoders(tmp_path).items():
+        repositories[table["models"][role].partition("@")[0]] = Path(folder)
+        (Path(folder) / "pytorch_model.bin").write_bytes(b"not to be downloaded")
+
     with serving(hub_handler(repositories, downloads)) as endpoint:
         environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_XET": "1"}
         arguments = (
@@ -71,12 +79,15 @@ def test_full_preset_runs_on_the_published_architectures(tmp_path):
     print(run.stderr)
 
     result = json.loads(run.stdout)
-    assert [stage["status"] for stage in result["stages"]] == ["ran"] * 7
+    assert [stage["status"] for stage in result["stages"]] == ["ran"] * 9
     assert result["texts"] == ["a FHD photo of a face of a horse"]
     assert result["stages"][4]["figures"]["ppd_timesteps"] == [666]
     assert result["stages"][4]["figures"]["sd_timesteps"] == [333]
     assert any("non-commercial" in licence for licence in result["licences"])
-    assert all(name.endswith((".json", ".txt", ".fp16.safetensors", ".pkl")) for name in downloads)
+    assert all(
+        name.endswith((".json", ".txt", ".fp16.safetensors", ".pkl")) or name == "model.safetensors"
+        for name in downloads
+    )
     assert podia.load_generator(result["generator"]).config == PUBLISHED["full-ffhq"][0]
     assert Image.open(result["contact_sheet"]).height == 512
     assert len(trimesh.load_mesh(Path(result["meshes"][0])).faces) > 100

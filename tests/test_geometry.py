@@ -14,10 +14,11 @@ from skimage import measure
 from torch.nn.functional import pad
 
 from podia import InputError
-from podia.models.cameras import Rig, mirror, rays, read_camera
+from podia.models.cameras import Rig, angles_of, mirror, project, rays, read_camera
 from podia.models.eg3d.decode import NVIDIA_PLANES, DecoderWeights, decode, fold_planes
 from podia.models.marching import marching_cubes
-from podia.models.mesh import NoSurfaceError, extract_surface, save_mesh
+from podia.models.mesh import MeshConfig, NoSurfaceError, extract_surface
+from podia.models.raster import visible
 from podia.models.volume import Volume, render_rays
 
 angles = st.floats(-80, 80)
@@ -89,7 +90,7 @@ def test_a_ball_renders_at_its_distance(volume):
 
 def test_a_mesh_is_in_world_units_closed_outward_and_without_specks():
     head, speck = ball((0.1, -0.05, 0.2), 0.2), ball((-0.4, 0.4, -0.4), 0.02)
-    mesh = extract_surface(lambda points: head(points).maximum(speck(points)), AXIS, 10)
+    mesh = extract_surface(lambda points: head(points).maximum(speck(points)), (AXIS,) * 3, MeshConfig())
     assert mesh.is_watertight and mesh.body_count == 1
     np.testing.assert_allclose(mesh.center_mass, (0.1, -0.05, 0.2), atol=1e-3)
     assert mesh.volume == pytest.approx(4 / 3 * math.pi * 0.2**3, rel=0.01)
@@ -108,9 +109,10 @@ def test_marching_cubes_closes_any_surface(seed):
 
 def test_only_small_pieces_are_dropped():
     balls = [ball((x, 0.0, 0), radius) for x, radius in ((-0.3, 0.15), (0.0, 0.1), (0.2, 0.015), (0.35, 0.05))]
-    mesh = extract_surface(lambda points: torch.stack([each(points) for each in balls]).amax(0), AXIS, 10)
+    mesh = extract_surface(
+        lambda points: torch.stack([each(points) for each in balls]).amax(0), (AXIS,) * 3, MeshConfig()
+    )
     assert sorted(round(piece.center_mass[0], 2) for piece in mesh.split()) == [-0.3, 0, 0.35]
-    assert ((mesh.vertex_normals * mesh.copy(include_cache=False).vertex_normals).sum(1) > 0.9).all()
 
 
 def test_rays_traced_in_pieces_equal_rays_traced_together():
@@ -124,20 +126,46 @@ def test_rays_traced_in_pieces_equal_rays_traced_together():
 
 
 def test_a_shape_that_leaves_the_box_is_closed():
-    assert extract_surface(ball((0.0, -0.5, 0), 0.2), AXIS, 10).is_watertight
+    assert extract_surface(ball((0.0, -0.5, 0), 0.2), (AXIS,) * 3, MeshConfig()).is_watertight
 
 
 @pytest.mark.parametrize(("value", "shown"), [(3.0, "from 3 to 3"), (math.nan, "from nan")])
 def test_a_level_out_of_range_gives_the_range(value, shown):
     with pytest.raises(NoSurfaceError, match=shown):
-        extract_surface(lambda points: torch.full(points.shape[:2], value), AXIS, 10)
+        extract_surface(lambda points: torch.full(points.shape[:2], value), (AXIS,) * 3, MeshConfig())
 
 
-@pytest.mark.parametrize(("suffix", "stored"), [("glb", 0.216), ("ply", 128 / 255)])
-def test_glb_colours_are_linear(tmp_path, suffix, stored):
-    mesh = trimesh.creation.icosphere()
-    mesh.visual.vertex_colors = (128, 128, 128)
-    save_mesh(mesh, tmp_path / f"ball.{suffix}")
-    assert trimesh.load_mesh(tmp_path / f"ball.{suffix}").visual.vertex_colors[0, 0] / 255 == pytest.approx(
-        stored, abs=0.002
-    )
+def test_a_back_wall_goes_and_a_long_snout_stays():
+    head, snout = ball((0.0, 0, -0.1), 0.25), ball((0.0, 0, 0.3), 0.18)
+
+    def density(points):
+        return torch.stack([head(points), snout(points), 10 + 2000 * (-0.3 - points[..., 2])]).amax(0)
+
+    mesh = extract_surface(density, (AXIS,) * 3, MeshConfig())
+    np.testing.assert_allclose(mesh.bounds, [(-0.25, -0.25, -0.27), (0.25, 0.25, 0.48)], atol=0.02)
+
+
+def test_smoothing_takes_out_spikes_without_shrinking():
+    def rough(points):
+        return ball((0.0, 0, 0), 0.3)(points) + 8 * (9999 * points).sin().sum(-1)
+
+    raw, smooth = (extract_surface(rough, (AXIS,) * 3, MeshConfig(smoothing=rounds)) for rounds in (0, 10))
+    assert np.linalg.norm(smooth.vertices, axis=1).std() < 0.8 * np.linalg.norm(raw.vertices, axis=1).std()
+    assert smooth.volume == pytest.approx(raw.volume, rel=0.01)
+
+
+@given(angles, angles)
+def test_projection_undoes_rays_and_a_camera_knows_its_angles(yaw, pitch):
+    camera = Rig(pivot=(0, 0, 0.2)).cameras(yaw, pitch)
+    origin, directions = rays(camera, 2)
+    place, distance = project(origin + 2.5 * directions, camera)
+    assert place.flatten().tolist() == pytest.approx([0.25, 0.25, 0.75, 0.25, 0.25, 0.75, 0.75, 0.75], abs=1e-4)
+    assert distance[0].tolist() == pytest.approx([2.5] * 4, abs=1e-4)
+    assert angles_of(camera)[0].tolist() == pytest.approx([yaw, pitch], abs=1e-3)
+
+
+def test_a_camera_sees_the_near_cap_of_a_ball():
+    mesh = trimesh.creation.icosphere(4, 0.25)
+    vertices = torch.tensor(mesh.vertices).float()
+    seen = visible(vertices, vertices, torch.tensor(mesh.faces), Rig().cameras(90)[0])
+    assert seen[vertices[:, 0] > 0.08].all() and not seen[vertices[:, 0] < -0.01].any()

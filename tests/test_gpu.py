@@ -15,10 +15,11 @@ from podia.models.diffusion.denoiser import Denoiser
 from podia.models.diffusion.ppd import EncodedPairs, PpdConfig, ppd_trainer
 from podia.models.diffusion.sampler import SamplingConfig, Translator
 from podia.models.eg3d.finetune import FinetuneConfig, Finetuner
-from podia.models.eg3d.views import Subject, render_seeds
-from podia.models.mesh import MeshConfig, generator_mesh
+from podia.models.mesh import MeshConfig
+from podia.models.paint import finished_mesh
 from podia.models.seeding import row_streams
 from podia.models.training import train
+from podia.models.views import Subject, render_seeds
 
 pytestmark = pytest.mark.skipif(DEVICE == CPU, reason="needs a GPU")
 
@@ -82,7 +83,7 @@ def test_renders_and_meshes_match_the_cpu():
     generators = [load_generator("mini", device=str(device)) for device in (DEVICE, CPU)]
     cameras = generators[0].config.rig.cameras(torch.linspace(-30, 30, 4))
     assert decibels(*(render_seeds(generator, range(4), cameras) for generator in generators)) > 40
-    actual, expected = (generator_mesh(Subject(generator, 0).field, MeshConfig()) for generator in generators)
+    actual, expected = (finished_mesh(Subject.of_seed(generator, 0), MeshConfig()) for generator in generators)
     assert actual.is_watertight and actual.volume == pytest.approx(expected.volume, rel=0.01)
 
 

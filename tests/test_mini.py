@@ -13,18 +13,25 @@ from transformers import CLIPModel, CLIPProcessor
 from podia import load_generator
 from podia.cli import main
 from podia.models.cameras import rays
+from podia.models.cgnerf.conditions import FORMS
 from podia.models.devices import CPU
-from podia.models.eg3d.views import render_seeds
 from podia.models.images import to_pictures
-from podia.models.mini import clip
-from podia.models.mini.evaluation import depth_errors, likeness, sample_poses
+from podia.models.mesh import MeshConfig, bare_mesh
+from podia.models.mini.evaluation import shape_errors, shares
 from podia.models.mini.judge import Judge
 from podia.models.mini.photos import KIND_NAMES, biased_photos, draw_captions, photograph
 from podia.models.mini.species import TRAITS, make_head
-from podia.models.mini.world import RIG, UNIT, Blob, Head
+from podia.models.mini.world import POSES, RIG, UNIT, Blob, Head
 from podia.models.pretrained import load_pretrained
-from podia.models.seeding import seeded
+from podia.models.seeding import seeded, stream
+from podia.models.views import Subject, render_seeds
 from podia.presets import read_settings
+
+JUDGE = Judge.load(MINI / "judge.safetensors")
+
+
+def sample_poses(count):
+    return POSES.angles(torch.rand(count, 2, generator=stream("evaluation")))
 
 
 @pytest.fixture(scope="module")
@@ -65,20 +72,20 @@ def test_the_photos_have_the_papers_two_biases():
 
 
 def test_the_judge_is_right_about_heads_it_has_not_seen(unseen):
-    verdict = Judge.load(MINI).verdict(unseen.images(torch.arange(len(unseen))))
-    assert verdict.kinds == [KIND_NAMES[kind] for kind in unseen.kinds]
-    assert (verdict.yaw - unseen.yaw).abs().mean() < 2
+    verdict = JUDGE.verdict(unseen.images(torch.arange(len(unseen))))
+    assert torch.equal(verdict.kinds, unseen.kinds)
+    assert (verdict.judged_yaw - unseen.yaw).abs().mean() < 2
 
 
 @pytest.mark.parametrize("kind", ["human", "cat"])
 def test_the_generators_are_their_species_at_the_asked_pose_and_shape(kind):
     generator, (yaw, pitch) = load_generator(MINI / kind), sample_poses(32)
-    seen = likeness(Judge.load(MINI), render_seeds(generator, range(32), RIG.cameras(yaw, pitch), 1), yaw, kind)
-    assert seen.right_species == 1 and seen.yaw_error < 3
-    assert depth_errors(generator, kind)[1] < 0.02
+    seen = JUDGE.verdict(render_seeds(generator, range(32), RIG.cameras(yaw, pitch), 1))
+    assert shares(seen.kinds) == {kind: 1} and (seen.judged_yaw - yaw).abs().mean() < 3
+    assert max(shape_errors(bare_mesh(Subject.of_seed(generator, 0), MeshConfig(resolution=64)), [kind])) < 0.012
 
 
-@pytest.mark.parametrize("view", [torch.clone, clip.grey, clip.sketch, clip.low_resolution])
+@pytest.mark.parametrize("view", FORMS.values())
 def test_clip_names_heads_in_every_form(unseen, view):
     pictures = to_pictures(view(unseen.images(torch.arange(len(unseen)))))
     inputs = CLIPProcessor.from_pretrained(MINI / "clip")(

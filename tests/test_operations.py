@@ -13,9 +13,8 @@ import psutil
 import pytest
 import torch
 import yaml
-from helpers import QUICK, set_options
+from helpers import QUICK, browser_page, set_options
 from moto.server import ThreadedMotoServer
-from playwright.sync_api import sync_playwright
 from prefect import get_client
 from prefect.workers.process import ProcessWorker
 from services import BIN, SECRET, api, environment, free_port, podia_line, s3_environment, started, wait_for
@@ -189,9 +188,7 @@ def test_s3_with_an_outage_then_an_empty_database_then_the_ui(tmp_path):
 
 def pictures_shown(url, artifacts, folder):
     """How many pictures Chromium decodes on each artifact's page, with the bucket gone."""
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+    with browser_page() as (page, _, _):
         page.route("**/*", lambda route: route.continue_() if route.request.url.startswith(url) else route.abort())
         page.on("dialog", lambda dialog: pytest.fail("a prompt ran as code"))
         shown = {}

@@ -1,4 +1,4 @@
-"""The seven stages, through Prefect and the store."""
+"""The stages, through Prefect and the store."""
 
 import gc
 import json
@@ -22,11 +22,11 @@ from safetensors.torch import load_file, save_file
 
 import podia
 from podia.models.cameras import Rig
-from podia.models.eg3d.files import save_network
 from podia.models.eg3d.generator import Generator
+from podia.models.files import save_network
 from podia.storage.shards import read_shard
 
-STAGES = ["render", "depth", "pairs", "ppd", "synthesize", "finetune", "export"]
+STAGES = ["render", "depth", "pairs", "ppd", "synthesize", "finetune", "export", "evaluate", "report"]
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 
@@ -89,11 +89,11 @@ def test_a_first_run_makes_everything(first):
     _, result, (states, artifacts) = first
     assert ran(result) == STAGES
     assert states == dict.fromkeys(STAGES, "Completed")
-    assert all("](data:image/jpeg;base64," in artifacts[name] for name in STAGES)
+    assert all("](data:image/jpeg;base64," in artifacts[name] for name in STAGES[:-1])
     assert "| pairs | 36 |" in artifacts["pairs"]
     assert Image.open(result.turntable).n_frames == 2
     assert Image.open(result.contact_sheet).size == (8 * 128, 128)
-    assert trimesh.load_mesh(result.meshes[0]).visual.kind == "vertex"
+    assert len(trimesh.load_mesh(result.meshes[0]).faces) > 1000 and Path(result.report).exists()
     before, after = (
         podia.load_generator(name).get_parameter("decoder.net.0.weight") for name in ("mini", result.generator)
     )
@@ -137,7 +137,7 @@ def test_another_prompt_reuses_the_first_four_stages(store):
 
 def test_a_dry_run_lists_and_writes_nothing(store):
     before = sorted(store.rglob("*"))
-    assert [stage.status for stage in adapt(store, "a pig", dry_run=True).stages] == ["cached"] * 4 + ["pending"] * 3
+    assert [stage.status for stage in adapt(store, "a pig", dry_run=True).stages] == ["cached"] * 4 + ["pending"] * 5
     assert sorted(store.rglob("*")) == before
 
 
@@ -183,7 +183,7 @@ def test_a_model_replaced_under_the_same_name_is_noticed(store, tmp_path):
     save_network(podia.load_generator("mini"), tmp_path / "cat")
     assert [stage.status for stage in adapt(store, changes=changes, dry_run=True).stages] == ["cached"] * 2 + [
         "pending"
-    ] * 5
+    ] * 7
 
 
 @pytest.mark.parametrize("learning_rate", [0.1, 1, 1e12])  # the losses stay finite at the first two
@@ -214,7 +214,7 @@ def test_a_nan_image_never_reaches_a_dataset(tmp_path):
 def test_without_a_surface_the_other_results_are_kept(store):
     result = adapt(store, changes={"export.mesh.level": 1e6})
     assert result.meshes == [] and Path(result.turntable).exists()
-    assert re.search("the density runs from .* to", result.stages[-1].figures["problems"][0])
+    assert re.search("the density runs from .* to", result.stages[STAGES.index("export")].figures["problems"][0])
 
 
 def test_a_store_that_is_not_a_folder_gives_the_same_results(first, tmp_path):
@@ -234,4 +234,4 @@ def test_the_deployments_name_a_flow_that_takes_their_parameters(store):
     flows = {item["name"]: (load_flow_from_entrypoint(item["entrypoint"]), item["parameters"]) for item in deployments}
     assert flows["full"][0].validate_parameters(flows["full"][1])["preset"] == "full"
     flow, parameters = flows["mini"]
-    assert [output.status for output in flow(**parameters, settings=QUICK, store=str(store))] == ["cached"] * 7
+    assert [output.status for output in flow(**parameters, settings=QUICK, store=str(store))] == ["cached"] * 9

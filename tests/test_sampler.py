@@ -19,9 +19,9 @@ from podia.models.diffusion.denoiser import Denoiser, Schedule
 from podia.models.diffusion.sampler import HandoverConfig, SamplingConfig, Translator
 from podia.models.diffusion.streamlined import Residual, is_plain, run_unet, streamline
 from podia.models.diffusion.text import tokenize
-from podia.models.eg3d.views import render_seeds
 from podia.models.images import from_bytes, to_bytes, to_pictures, usable_pictures
 from podia.models.seeding import row_streams
+from podia.models.views import render_seeds
 
 GENERAL, DEPTH_GUIDED = MINI / "diffusion", MINI / "depth-diffusion"
 TEXTS = ["horse", "pug dog", "elephant"]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from podia.flows.request import Request
-from podia.models.eg3d.files import Snapshot
-from podia.models.eg3d.views import render_seeds
+from podia.models.files import Snapshot
 from podia.models.images import to_pictures
 from podia.models.training import load_checkpoint
+from podia.models.views import render_seeds
 from podia.storage.checkpoints import StoredCheckpoints
 from podia.storage.manifest import Spec
 from podia.storage.runs import records, summaries

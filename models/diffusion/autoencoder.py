@@ -14,20 +14,19 @@ from podia.models.pretrained import load_pretrained, read_config
 
 
 class Autoencoder:
-    def __init__(self, folder: Path, device: torch.device, resolution: int | None = None) -> None:
-        """Images are resized to `resolution` before encoding, if it is given."""
+    def __init__(self, folder: Path, device: torch.device, resolution: int | None = None, lean: bool = True) -> None:
+        """Images are resized to `resolution` before encoding, if it is given. A lean one has no gradients."""
         vae = load_pretrained(AutoencoderKL, folder / "vae", device)
-        self.vae = streamline(vae) if is_plain(vae) else vae
+        self.vae = streamline(vae) if lean and is_plain(vae) else vae
         self.scale: float = self.vae.config.scaling_factor
         self.device, self.resolution = device, resolution
 
     @classmethod
-    def for_unet(cls, folder: Path, device: torch.device) -> Self:
+    def for_unet(cls, folder: Path, device: torch.device, lean: bool = True) -> Self:
         """Works at the size that the folder's UNet states. Not for SD 2's depth model, which states a wrong one."""
         unet, vae = (read_config(folder / part) for part in ("unet", "vae"))
-        return cls(folder, device, unet["sample_size"] << (len(vae["block_out_channels"]) - 1))
+        return cls(folder, device, unet["sample_size"] << (len(vae["block_out_channels"]) - 1), lean)
 
-    @torch.no_grad()
     def encode(self, images: Tensor, streams: list[torch.Generator] | None = None) -> Tensor:
         """Latents [N, C, h, w] of images [N, 3, H, W]: the posterior's mode, or a sample given one stream a row."""
         images = resize(upload(images, self.device), self.resolution or images.shape[-1])

@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from podia.errors import InputError
-from podia.models.pretrained import read_config, weight_files
+from podia.models.pretrained import read_config, require_weights, weight_files
 
 # The subfolders that podia reads, and whether each holds weights. PPD learns in the general model's latent space,
 # so the two agree at the handover whatever VAE the depth-guided folder has.
@@ -33,13 +31,8 @@ def require_complete(folder: Path, takes_depth: bool) -> None:
     for part, has_weights in (DEPTH_GUIDED_PARTS if takes_depth else GENERAL_PARTS).items():
         if not any((folder / part).glob("*.json")):
             raise InputError(f"{folder} has no {part}/, so it is not a whole diffusers folder.")
-        if has_weights and not weight_files(folder / part):
-            raise InputError(f"{folder / part} has no .safetensors file. Other formats can run code, and are not read.")
-        for file in weight_files(folder / part):
-            try:
-                safe_open(file, "pt")
-            except SafetensorError as error:
-                raise InputError(f"{file} is cut off or damaged. Download it again.") from error
+        if has_weights:
+            require_weights(folder / part)
     unet = read_config(folder / "unet")
     if unet["in_channels"] != unet["out_channels"] + takes_depth:
         raise InputError(

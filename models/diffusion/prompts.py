@@ -24,8 +24,11 @@ def _has_a_slot(template: str) -> str:
     return template
 
 
+Template = Annotated[str, AfterValidator(_has_a_slot)]
+
+
 class PromptConfig(Config):
-    template: Annotated[str, AfterValidator(_has_a_slot)] = PAPER_TEMPLATE
+    template: Template = PAPER_TEMPLATE
     """With the paper's template, "Horse", "SpongeBob" and the rest of Table S2 stand for its full prompts."""
     vocabulary: tuple[str, ...] = ()
     """If the models know only a few words, those words. All others are dropped."""

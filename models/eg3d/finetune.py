@@ -21,7 +21,7 @@ from podia.models.eg3d.losses import DENSITY_POINTS, Distortion, density_roughne
 from podia.models.images import from_bytes
 from podia.models.seeding import shuffled_rows
 from podia.models.team import ALONE, Team
-from podia.models.training import Parts, scale_rate, warm_then_decay
+from podia.models.training import WARM_UP, Parts, scale_rate, warm_then_decay
 
 ADA_INTERVAL = 4
 STYLE_AVERAGE_RATE = 0.002
@@ -38,6 +38,8 @@ class FinetuneConfig(Config):
     """The discriminator's learning rate over the generator's."""
     decay: bool = False
     """Warm the rate up and bring it down to zero, rather than holding it."""
+    warm_up: Annotated[float, Field(gt=0, le=0.4, exclude_if=lambda share: share == WARM_UP)] = WARM_UP
+    """With `decay`, the part of the run over which the rate rises. Keys hold it only when it is changed."""
     betas: tuple[Beta, Beta] = (0.0, 0.99)
     r1_gamma: NonNegativeFloat = 5.0
     r1_interval: PositiveInt = 16
@@ -126,7 +128,7 @@ class Finetuner:
         real = self._with_mirrors(shuffled_rows(config.seed, index, config.batch, len(self.pixels)))
         if config.decay:
             for adam in (self.generator_adam, self.discriminator_adam):
-                scale_rate(adam, warm_then_decay(config.steps)(index))
+                scale_rate(adam, warm_then_decay(config.steps, config.warm_up)(index))
         losses = {}
         losses["generator"], fake = self._generator_step(sigma)
         if config.density_weight and index % config.density_interval == 0:

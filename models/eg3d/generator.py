@@ -1,11 +1,11 @@
 """EG3D's generator: latent and camera to styles, styles to three planes, planes to a rendered and upsampled image."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from inspect import unwrap
 from itertools import repeat
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Self
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from podia.models.eg3d.decode import NVIDIA_PLANES, Decoder, PlaneAxes, Planes, 
 from podia.models.eg3d.layers import Mapping, StyledConv, ToImage
 from podia.models.eg3d.ops import smooth
 from podia.models.images import resize
+from podia.models.radiance import Generator3D, Rendering
 from podia.models.volume import RadianceField, Volume, render_rays
 
 EXACT_UP_TO = 32  # pixels. Smaller blocks cost little in float32, and their rounding would reach every later one.
@@ -64,13 +65,9 @@ class GeneratorConfig(Config):
     upsampler: UpsamplerConfig = UpsamplerConfig()
     rig: Rig = Rig(pivot=(0, 0, 0.2))
 
-
-class Rendering(NamedTuple):
-    image: Tensor  # [N, 3, R, R] in about [-1, 1]
-    raw: Tensor  # [N, 3, r, r] before super-resolution
-    features: Tensor  # [N, F, r, r]
-    opacity: Tensor  # [N, 1, r, r]
-    depth: Tensor  # [N, 1, r, r] distance along the ray
+    @property
+    def resolution(self) -> int:
+        return self.upsampler.output_resolution
 
 
 @dataclass
@@ -171,7 +168,9 @@ class Upsampler(nn.Module):
         return image, halfway if self.config.adds_to_raw else features[:, :3]
 
 
-class Generator(nn.Module):
+class Generator(Generator3D):
+    config: GeneratorConfig
+
     def __init__(self, config: GeneratorConfig) -> None:
         super().__init__()
         self.backbone = Backbone(config)
@@ -180,15 +179,6 @@ class Generator(nn.Module):
         )
         self.superresolution = Upsampler(config.upsampler, config.feature_channels, config.w_dim)
         self.config = config
-
-    @property
-    def device(self) -> torch.device:
-        return self.backbone.mapping.w_avg.device
-
-    def latents(self, seeds: Iterable[int]) -> Tensor:
-        """z [N, z_dim]. A seed gives the same face as in NVIDIA's scripts."""
-        z = np.stack([np.random.RandomState(seed).standard_normal(self.config.z_dim) for seed in seeds])
-        return upload(torch.from_numpy(z).float(), self.device)
 
     def styles(
         self, z: Tensor, condition: Tensor | None = None, truncation: float = 1.0, cutoff: int | None = None
@@ -238,7 +228,8 @@ class TriPlaneField:
         self.planes, self.weights, self.config = planes, generator.decoder.weights(), generator.config
 
     def __call__(self, points: Tensor, colour: bool = True) -> tuple[Tensor, Tensor]:
-        density, colours = decode(points * (2 / self.config.volume.box), self.planes, self.weights, colour)
+        lookup = unwrap(decode) if points.requires_grad else decode  # the kernel has no gradient for its points
+        density, colours = lookup(points * (2 / self.config.volume.box), self.planes, self.weights, colour)
         return density * self.config.density_gain, colours
 
     def density(self, points: Tensor) -> Tensor:

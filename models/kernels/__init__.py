@@ -37,12 +37,16 @@ def twin_of(module: str) -> Callable[[Twin], Twin]:
 def runs_kernels(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
+    if lacking := lacking_for_kernels(device):
+        logging.getLogger("podia").warning("Running slower, without GPU kernels. They need %s.", " and ".join(lacking))
+    return not lacking
+
+
+def lacking_for_kernels(device: torch.device) -> list[str]:
     needs = {
         "an Ampere or newer GPU": torch.cuda.get_device_capability(device) >= (8, 0),
         "the triton package": find_spec("triton"),
         "a C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
         "Python's C headers": Path(sysconfig.get_path("include"), "Python.h").exists(),
     }
-    if lacking := [need for need, met in needs.items() if not met]:
-        logging.getLogger("podia").warning("Running slower, without GPU kernels. They need %s.", " and ".join(lacking))
-    return not lacking
+    return [need for need, met in needs.items() if not met]

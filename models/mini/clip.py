@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv2d, cross_entropy, normalize, pad
+from torch.nn.functional import cross_entropy, normalize
 from transformers import CLIPConfig, CLIPImageProcessor, CLIPModel, CLIPTokenizer
 
+from podia.models.cgnerf.conditions import grey, low_resolution, sketch
 from podia.models.diffusion.folders import save_half
-from podia.models.images import resize
 from podia.models.mini.photos import CAPTIONS, KIND_NAMES
 from podia.models.mini.species import species_of
 from podia.models.mini.tokenizer import text_config, write_tokenizer
@@ -14,22 +14,6 @@ from podia.models.mini.workshop import Workshop
 from podia.models.mini.world import RESOLUTION
 
 BATCH = 36
-LOW_RESOLUTION = 8
-
-
-def grey(images: Tensor) -> Tensor:
-    return conv2d(images, torch.tensor([0.299, 0.587, 0.114]).view(1, 3, 1, 1)).expand_as(images)
-
-
-def sketch(images: Tensor) -> Tensor:
-    """Sobel edges, dark on white."""
-    across = torch.tensor([1.0, 2, 1]).outer(torch.tensor([-1.0, 0, 1])) / 4
-    slopes = conv2d(pad(grey(images)[:, :1], (1, 1, 1, 1), "replicate"), torch.stack([across, across.T])[:, None])
-    return (1 - 2 * slopes.square().sum(1, keepdim=True).sqrt().clamp_max(1)).expand_as(images)
-
-
-def low_resolution(images: Tensor) -> Tensor:
-    return resize(resize(images, LOW_RESOLUTION), images.shape[-1])
 
 
 def build_clip(shop: Workshop) -> None:

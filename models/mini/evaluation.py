@@ -1,53 +1,51 @@
-"""Exact measures of an adapted mini generator, against the world's true heads."""
+"""Exact measures of a mini generator, against the world's true heads."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
+from trimesh import Trimesh
 
-from podia.models.eg3d.generator import Generator
-from podia.models.mini.judge import Judge
-from podia.models.mini.species import TRAITS, make_head, species_of
-from podia.models.mini.world import POSES, RIG
+from podia.models.cameras import rays
+from podia.models.mini.species import KINDS, TRAITS, make_head, species_of
+from podia.models.mini.world import POSES, RESOLUTION, RIG, Head
+from podia.models.raster import visible
 from podia.models.seeding import stream
 
-SAMPLES = 200
+INDIVIDUALS = 12
+POINTS = 4000
 
 
-@dataclass
-class Likeness:
-    right_species: float
-    yaw_error: float  # mean, in degrees
+def kinds_named(texts: Sequence[str]) -> list[str]:
+    """A species stands for all its breeds, unless its text names one."""
+    named = []
+    for words in (text.split() for text in texts):
+        named += [kind for kind in KINDS if kind in words] or [kind for kind in KINDS if species_of(kind) in words]
+    return list(dict.fromkeys(named))
 
 
-def likeness(judge: Judge, images: Tensor, yaw: Tensor, kind: str) -> Likeness:
-    """How the judge sees images [N, 3, R, R] that should show `kind` at `yaw` [N]."""
-    verdict = judge.verdict(images)
-    right = [kind in (judged, species_of(judged)) for judged in verdict.kinds]
-    return Likeness(sum(right) / len(right), float((verdict.yaw - yaw).abs().mean()))
+def shares(kinds: Tensor) -> dict[str, float]:
+    """Of the judge's verdicts [N], the commonest first."""
+    return {[*KINDS][kind]: round(count / len(kinds), 4) for kind, count in Counter(kinds.tolist()).most_common()}
 
 
-def variety(images: Tensor) -> float:
-    """The mean deviation of a pixel across images [N, 3, R, R] of one pose."""
-    return float(images.clamp(-1, 1).std(0).mean())
+def shape_errors(mesh: Trimesh, kinds: Sequence[str]) -> tuple[float, float]:
+    """Mean distances in world units, between what cameras see of the mesh and of the true head nearest to it.
 
-
-def sample_poses(count: int = SAMPLES) -> tuple[Tensor, Tensor]:
-    return POSES.angles(torch.rand(count, 2, generator=stream("evaluation")))
-
-
-@torch.no_grad()
-def depth_errors(generator: Generator, kind: str, truncation: float = 1.0) -> tuple[float, float]:
-    """Mean errors, in world units, against the typical individual of `kind`.
-
-    The first is over its whole silhouette, where a ray that the generator lets through ends at the far limit.
-    The second is only where both are solid, so it ignores the outline.
+    The first is from the mesh to the head. The second is back, and so counts an ear or a trunk that is missing.
     """
-    assert generator.config.volume.limits
-    cameras, head = RIG.cameras(*sample_poses()), make_head(kind, torch.zeros(TRAITS))
-    views = [head.render(camera, generator.config.render_resolution) for camera in cameras]
-    truth, inside = torch.stack([view.depth for view in views]), torch.stack([view.coverage for view in views]) == 1
-    made = generator(generator.styles(generator.latents(range(SAMPLES)), truncation=truncation), cameras)
-    solid = made.opacity > 0.5
-    error = (made.depth.where(solid, generator.config.volume.limits[1]) - truth).abs()
-    return float(error[inside].mean()), float(error[inside & solid].mean())
+    cameras = RIG.cameras(POSES.yaw * torch.linspace(-1, 1, 3))
+    vertices, faces = torch.tensor(mesh.vertices).float(), torch.tensor(mesh.faces)
+    points = vertices[torch.stack([visible(vertices, vertices, faces, camera) for camera in cameras]).any(0)]
+    latents = torch.cat([torch.zeros(1, TRAITS), torch.randn(INDIVIDUALS - 1, TRAITS, generator=stream("individuals"))])
+    heads = [make_head(kind, latent) for kind in kinds for latent in latents]
+    errors = torch.stack([head.distance(points[:: max(1, len(points) // POINTS)]).abs().mean() for head in heads])
+    truth = torch.cat([_seen_of(heads[int(errors.argmin())], camera) for camera in cameras])
+    return float(errors.min()), float(KDTree(vertices).query(truth)[0].mean())
+
+
+def _seen_of(head: Head, camera: Tensor) -> Tensor:
+    view, (origin, directions) = head.render(camera), rays(camera[None], RESOLUTION)
+    return (origin + view.depth.view(1, -1, 1) * directions)[0, view.coverage.flatten() == 1]

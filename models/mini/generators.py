@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, l1_loss, smooth_l1_loss
 
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
-from podia.models.eg3d.files import Snapshot, save_network
 from podia.models.eg3d.generator import Generator, GeneratorConfig, UpsamplerConfig
 from podia.models.eg3d.layers import unit_variance
 from podia.models.eg3d.losses import Distortion, looks_fake, looks_real, r1_penalty
+from podia.models.files import Snapshot, save_network
 from podia.models.images import resize
 from podia.models.mini.photos import KIND_NAMES, Photos, photograph
 from podia.models.mini.species import make_head

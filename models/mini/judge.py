@@ -1,14 +1,16 @@
-"""The judge of species and pose. It learns from the world's true renders alone, and no stage sees it."""
+"""The judge of species and pose. It learns from the world's true renders alone, and only evaluation sees it."""
 
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, l1_loss
 
+from podia.errors import InputError
 from podia.models.images import resize
 from podia.models.mini.photos import KIND_NAMES, even_photos
 from podia.models.mini.workshop import Workshop
@@ -18,9 +20,8 @@ DEGREES = 30.0  # a unit of the pose outputs
 
 
 class Verdict(NamedTuple):
-    kinds: list[str]
-    yaw: Tensor  # [N] degrees
-    pitch: Tensor
+    kinds: Tensor  # [N] indices into KIND_NAMES
+    judged_yaw: Tensor  # [N] degrees
 
 
 class Judge(nn.Sequential):
@@ -36,14 +37,17 @@ class Judge(nn.Sequential):
         )
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, path: Path) -> Self:
         judge = cls()
-        judge.load_state_dict(load_file(folder / "judge.safetensors"))
+        try:
+            judge.load_state_dict(load_file(path))
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise InputError(f"{path} is not a judge of the mini world.") from error
         return judge.requires_grad_(False)
 
     def verdict(self, images: Tensor) -> Verdict:
-        output = self(images.clamp(-1, 1))
-        return Verdict([KIND_NAMES[kind] for kind in output[:, :-2].argmax(1)], *(DEGREES * output[:, -2:]).unbind(1))
+        output = self(resize(images.float().cpu().clamp(-1, 1), RESOLUTION))
+        return Verdict(output[:, :-2].argmax(1), DEGREES * output[:, -2])
 
 
 def build_judge(shop: Workshop) -> None:

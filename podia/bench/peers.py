@@ -32,7 +32,7 @@ def translation(plan: Plan, compiled: bool) -> float:
         "num_inference_steps": sampling.steps,
         "guidance_scale": sampling.guidance,
     }
-    return _pace(lambda: pipeline(plan.texts[:1] * batch, **options), device, warm=1, timed=2) / batch
+    return pace(lambda: pipeline(plan.texts[:1] * batch, **options), device, warm=1, timed=2) / batch
 
 
 def ppd_training(plan: Plan, compiled: bool) -> float:
@@ -56,14 +56,14 @@ def ppd_training(plan: Plan, compiled: bool) -> float:
         adam.step()
         adam.zero_grad()
 
-    return batch / _pace(step, device, warm=5, timed=20)
+    return batch / pace(step, device, warm=5, timed=20)
 
 
 def _text_length(plan: Plan) -> int:
     return int(read_config(plan.models.depth_guided.path / "text_encoder")["max_position_embeddings"])
 
 
-def _pace(work: Callable[[], object], device: torch.device, warm: int, timed: int) -> float:
+def pace(work: Callable[[], object], device: torch.device, warm: int, timed: int) -> float:
     watch = Stopwatch()
     for _ in range(warm):
         work()

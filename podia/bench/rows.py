@@ -5,23 +5,25 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from podia.bench.cgnerf import time_cgnerf
 from podia.bench.peers import ppd_training, translation
 from podia.bench.timing import WARM_STEPS, Stopwatch, TimedJob
 from podia.bench.weights import write_models
 from podia.errors import InputError, PodiaError
-from podia.flows.plan import make_plan, require_gpu
+from podia.flows.planning import make_plan, require_gpu
 from podia.flows.recipe import Recipe
 from podia.flows.request import Request
-from podia.models.eg3d.files import Snapshot
-from podia.models.eg3d.views import Subject
-from podia.models.mesh import generator_mesh
+from podia.models.files import Snapshot
+from podia.models.mesh import bare_mesh
+from podia.models.paint import finished_mesh
 from podia.models.training import CHECKPOINT_SECONDS
+from podia.models.views import Subject
 from podia.presets import read_settings, validate
 from podia.storage.store import scratch_folder
 from podia.tasks.depth import depth
@@ -34,10 +36,10 @@ from podia.tasks.references import Output
 from podia.tasks.render import render
 from podia.tasks.synthesize import synthesize
 
-ROWS = ("finetune", "translate", "ppd", "render", "mesh", "prompt")
+ROWS = ("finetune", "translate", "ppd", "render", "mesh", "prompt", "cgnerf")
 KEYS = (
     *("finetune_s_per_kimg", "finetune_peak_gib", "translate_s_per_image", "ppd_images_per_s"),
-    *("render_ms_per_image", "mesh_s", "compile_s", "prompt_minutes"),
+    *("render_ms_per_image", "mesh_s", "compile_s", "prompt_minutes", "cgnerf_s_per_step"),
 )
 PROMPT = "a horse"
 RENDERED, TRANSLATED, PAIRED, STEPS = 1000, 200, 4, 64  # how much work is timed
@@ -53,13 +55,16 @@ def benchmark(
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"There is no row {unknown[0]!r}. Choose from: {', '.join(ROWS)}.")
     recipe = validate(Recipe, read_settings(preset))
-    chosen = torch.empty(0, device=require_gpu(recipe, device)).device  # with its index, so that it stays one GPU
+    chosen = torch.empty(
+        0, device=require_gpu(recipe.needs_gpu, device)
+    ).device  # with its index, so that it stays one GPU
     name = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"cpu, {torch.get_num_threads()} threads"
     results: dict[str, Any] = {"device": name, "torch": torch.__version__, "preset": preset} | dict.fromkeys(KEYS)
     with scratch_folder() as folder:
-        bench = Bench(preset, recipe, chosen, folder, peers)
+        bench = cache(lambda: Bench(preset, recipe, chosen, folder, peers))
         for row in dict.fromkeys(rows or ROWS):
-            figures = {key: float(f"{value:.4g}") for key, value in getattr(bench, f"time_{row}")().items()}
+            timed = time_cgnerf(preset, chosen, peers) if row == "cgnerf" else getattr(bench(), f"time_{row}")()
+            figures = {key: float(f"{value:.4g}") for key, value in timed.items()}
             log.info("%s: %s", row, json.dumps(figures))
             results |= figures
     return results | {"prompt_minutes_is": "extrapolated from a shortened adapt, with the shared stages cached"}
@@ -142,12 +147,14 @@ class Bench:
         return {"render_ms_per_image": 1000 * self._pace(self.sources)}
 
     def time_mesh(self) -> Figures:
-        """From a seed to a coloured mesh in memory. The first is a warm-up."""
+        """From a seed to the grid and its surface, and then to a decimated, coloured mesh. The first is a warm-up."""
         generator = Snapshot(self.models.source.path).generator(self.device)
         for _ in range(2):
             with self.watch.time("mesh", 1, self.device):
-                mesh = generator_mesh(Subject(generator, seed=0).field, self.recipe.export.mesh)
-        return {"mesh_s": self.watch["mesh"], "mesh_faces": len(mesh.faces)}
+                mesh = bare_mesh(Subject.of_seed(generator, 0), self.recipe.export.mesh)
+        with self.watch.time("finished", 1, self.device):
+            finished_mesh(Subject.of_seed(generator, 0), self.recipe.export.mesh)
+        return {"mesh_s": self.watch["mesh"], "finished_mesh_s": self.watch["finished"], "mesh_faces": len(mesh.faces)}
 
     def time_prompt(self) -> Figures:
         """Runs `podia adapt` with the compiler's cache empty and then warm, and adds the work that was left out."""

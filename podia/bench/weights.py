@@ -3,13 +3,21 @@
 import shutil
 from pathlib import Path
 
+import timm
 import torch
 from diffusers import AutoencoderKL, DEISMultistepScheduler, UNet2DConditionModel
+from timm.models._hub import save_for_hf
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import (
+    BitImageProcessor,
+    CLIPConfig,
+    CLIPImageProcessor,
+    CLIPModel,
     CLIPTextConfig,
     CLIPTextModel,
     CLIPTokenizer,
+    Dinov2Config,
+    Dinov2Model,
     DPTConfig,
     DPTForDepthEstimation,
     DPTImageProcessor,
@@ -17,8 +25,8 @@ from transformers import (
 
 from podia.models.diffusion.folders import write_index
 from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig
-from podia.models.eg3d.files import save_network
 from podia.models.eg3d.generator import Generator, GeneratorConfig
+from podia.models.files import save_network
 from podia.models.seeding import seeded
 from podia.models.volume import SURFACE_DENSITY
 
@@ -77,7 +85,20 @@ def write_models(folder: Path, device: torch.device) -> dict[str, str]:
         shutil.copytree(general / part, depth_guided / part)
     write_index(general)
     locations = {"source": eg3d, "other": eg3d, "general": general, "depth_guided": depth_guided}
-    return {role: str(path) for role, path in locations.items()}
+    return {role: str(path) for role, path in locations.items()} | write_encoders(folder)
+
+
+def write_encoders(folder: Path) -> dict[str, str]:
+    """Those that evaluation reads."""
+    clip, features, pose = folder / "clip", folder / "features", folder / "pose"
+    with seeded("bench"):
+        CLIPModel(CLIPConfig(text_config={"eos_token_id": _tokenizer().eos_token_id})).save_pretrained(clip)
+        save_for_hf(timm.create_model("resnet50.a1_in1k"), str(features), safe_serialization=True)
+        Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518)).save_pretrained(pose)
+    _tokenizer().save_pretrained(clip)
+    CLIPImageProcessor().save_pretrained(clip)
+    BitImageProcessor().save_pretrained(pose)
+    return {"clip": str(clip), "features": str(features), "pose": str(pose)}
 
 
 @torch.no_grad()

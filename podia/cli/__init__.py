@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from podia.cli import adapting, generators, upkeep  # noqa: F401  (each adds its commands)
+from podia.cli import adapting, cgnerf, generators, studies, upkeep  # noqa: F401  (each adds its commands)
 from podia.cli.options import app
 from podia.errors import InputError, PodiaError
 

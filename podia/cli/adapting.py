@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import podia
 from podia.cli.options import (
@@ -20,12 +20,15 @@ from podia.cli.options import (
     app,
     quoted,
     report,
+    settings_of,
     table,
 )
 from podia.errors import PodiaError
 
 if TYPE_CHECKING:
     from podia.adaptation import Stage
+
+HEADLINES = ("text_match", "diversity", "yaw_error_deg", "flatness")
 
 
 @app.command(sort_key=0)
@@ -35,6 +38,9 @@ def adapt(
     *,
     subclass: tuple[str, ...] = (),
     debias: Debias = False,
+    method: str | None = None,
+    instance: int | None = None,
+    dataset: str | None = None,
     template: str | None = None,
     preview: Preview = False,
     preset: Preset = "full",
@@ -52,14 +58,20 @@ def adapt(
     Args:
         prompt: A subject, such as "a horse".
         subclass: A kind of the subject; repeat it. Each gets an equal share of the targets.
+        method: podia (the default), sd, dgd, ppd, datid3d, nada, hyperdomainnet or styleganfusion.
+        instance: Follow the look of one target in the preview: 1 to 8, from the left.
+        dataset: Fine-tune on these pictures and cameras, in place of targets: a folder, a zip or a URI in the store.
         template: The text around the subject, with {} in its place.
         force: A stage to run again although it is cached; repeat it.
         out: A folder to copy the results to.
     """
-    settings = _settings(overrides) | ({} if template is None else {"prompts.template": template})
+    settings = settings_of(overrides) | ({} if template is None else {"prompts.template": template})
     result = podia.adapt(
         prompt,
         subclasses=subclass,
+        method=method,
+        instance=instance,
+        dataset=dataset,
         debias=debias,
         preview=preview,
         preset=preset,
@@ -72,6 +84,7 @@ def adapt(
         out=out,
     )
     places = {
+        "report": result.report,
         "preview": result.preview,
         "generator": result.generator,
         "sheet": result.contact_sheet,
@@ -81,9 +94,11 @@ def adapt(
         *((stage.name, stage.status + (_about([stage]) if dry_run else "")) for stage in result.stages),
         *((name, place) for name, place in places.items() if place),
         *(("mesh", place) for place in result.meshes),
+        *((name, result.metrics[name]) for name in HEADLINES if result.metrics.get(name) is not None),
+        *(("problem", problem) for problem in result.metrics.get("problems", ())),
         *(("licence", licence) for licence in result.licences),
     ]
-    report(json, result.model_dump(mode="json"), [f"{name:<12}{value}" for name, value in rows])
+    report(json, result.model_dump(mode="json"), [f"{name:<16}{value}" for name, value in rows])
 
 
 @app.command(sort_key=1)
@@ -114,7 +129,7 @@ def batch(
         preview=preview,
         preset=preset,
         config=config,
-        settings=_settings(overrides),
+        settings=settings_of(overrides),
         store=store,
         device=device,
         dry_run=dry_run,
@@ -141,7 +156,7 @@ def resume(
         run: An id or a prompt, as `podia runs` lists them. By default every unfinished run.
         out: A folder to copy the results to, in a folder for each prompt.
     """
-    results = podia.resume(run, settings=_settings(overrides), store=store, device=device, dry_run=dry_run, out=out)
+    results = podia.resume(run, settings=settings_of(overrides), store=store, device=device, dry_run=dry_run, out=out)
     _report_outcomes(results, dry_run, json)
 
 
@@ -170,17 +185,11 @@ def serve(
         preview=preview,
         preset=preset,
         config=config,
-        settings=_settings(overrides),
+        settings=settings_of(overrides),
         store=store,
         device=device,
         port=port,
     )
-
-
-def _settings(overrides: Sequence[str]) -> dict[str, Any]:
-    from podia.presets import parse_override
-
-    return dict(map(parse_override, overrides))
 
 
 def _about(stages: Sequence["Stage"]) -> str:

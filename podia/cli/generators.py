@@ -10,11 +10,13 @@ from podia.cli.options import (
     GeneratorName,
     Json,
     OutFolder,
+    Overrides,
     Planes,
     Seeds,
     Truncation,
     app,
     report,
+    settings_of,
 )
 from podia.errors import InputError
 
@@ -62,6 +64,10 @@ def mesh(
     resolution: int | None = None,
     level: float = 10.0,
     format: str = "glb",
+    texture: bool = False,
+    texture_size: int = 1024,
+    faces: int | None = None,
+    smoothing: int = 10,
     truncation: Truncation = 0.7,
     fixed_triplanes: Planes = False,
     device: Device = None,
@@ -72,11 +78,105 @@ def mesh(
     Args:
         resolution: Grid points along each side, up to 1024. By default 512 for the published models and 128 for mini.
         level: The raw density at the surface.
-        format: glb, ply, obj or stl.
+        format: glb, obj, ply or stl, or mrc for the density volume.
+        texture: Bake a UV texture, in place of colours by vertex. For glb and obj.
+        texture_size: Its side, in pixels.
+        faces: The most faces. By default 200,000, or 30,000 with a texture.
+        smoothing: Rounds of smoothing.
     """
     chosen, network = parse_seeds(seeds), _load(generator, device, fixed_triplanes)
-    paths = podia.mesh(network, chosen, out, resolution=resolution, level=level, format=format, truncation=truncation)
+    paths = podia.mesh(
+        network,
+        chosen,
+        out,
+        resolution=resolution,
+        level=level,
+        format=format,
+        texture=texture,
+        texture_size=texture_size,
+        faces=faces,
+        smoothing=smoothing,
+        truncation=truncation,
+    )
     report(json, {"meshes": paths}, paths)
+
+
+@app.command(sort_key=12)
+def video(
+    generator: GeneratorName,
+    /,
+    *,
+    out: str,
+    seeds: Seeds = "0",
+    interpolate: bool = False,
+    beside: str | None = None,
+    shape: bool = False,
+    yaw: float = 20.0,
+    pitch: float = 12.0,
+    frames: int = 120,
+    fps: float = 25.0,
+    format: str | None = None,
+    truncation: Truncation = 0.7,
+    fixed_triplanes: Planes = False,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Film a grid of identities as the camera sweeps round them.
+
+    Args:
+        out: A file that ends in .mp4 or .gif, or else a folder for video.mp4.
+        interpolate: Show one identity that passes through the seeds, in place of a grid.
+        beside: Another generator to show on the left, such as the source.
+        shape: Also show the shaded geometry.
+        yaw: Degrees to each side.
+        pitch: Degrees from lowest to highest.
+        frames: The length of the loop.
+        fps: Frames a second.
+        format: mp4 or gif, if out is a folder.
+    """
+    chosen, network = parse_seeds(seeds), _load(generator, device, fixed_triplanes)
+    path = podia.video(
+        network,
+        chosen,
+        out,
+        interpolate=interpolate,
+        beside=beside and _load(beside, device, fixed_triplanes),
+        shape=shape,
+        yaw=yaw,
+        pitch=pitch,
+        frames=frames,
+        fps=fps,
+        format=format,
+        truncation=truncation,
+    )
+    report(json, {"video": path}, [path])
+
+
+@app.command(sort_key=13)
+def invert(
+    photo: Path,
+    /,
+    *,
+    generator: GeneratorName,
+    out: OutFolder = "podia-out",
+    source: str | None = None,
+    camera: Path | None = None,
+    overrides: Overrides = (),
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Find a photo in the source generator, and render and mesh that identity in an adapted one.
+
+    Args:
+        photo: A face, cropped as the source generator's renders are.
+        source: The generator that it was adapted from, if that is not a preset's.
+        camera: A JSON list of the photo's 25 camera numbers. By default the pose is found too.
+    """
+    found = podia.invert(
+        photo, generator, out, source=source, camera=camera, settings=settings_of(overrides), device=device
+    )
+    lines = [f"yaw {found.yaw}, pitch {found.pitch}, reconstructed to {found.psnr} dB", *found.files]
+    report(json, found.model_dump(mode="json"), lines)
 
 
 def parse_seeds(text: str) -> list[int]:

@@ -3,7 +3,7 @@
 import json as jsonlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
@@ -36,6 +36,12 @@ Port = Annotated[int, Parameter(help="Of the server that is started, on 127.0.0.
 
 def report(json: bool, document: object, lines: Sequence[object]) -> None:
     print(jsonlib.dumps(document, indent=1, default=str) if json else "\n".join(map(str, lines)))
+
+
+def settings_of(overrides: Sequence[str]) -> dict[str, Any]:
+    from podia.presets import parse_override
+
+    return dict(map(parse_override, overrides))
 
 
 def quoted(text: str) -> str:

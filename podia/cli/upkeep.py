@@ -6,15 +6,21 @@ from rich.filesize import decimal
 
 import podia
 from podia.cli.options import (
+    Config,
     Device,
     Json,
     OutFolder,
+    Overrides,
     Port,
+    Preset,
     StoreUrl,
     app,
     quoted,
     report,
+    settings_of,
+    table,
 )
+from podia.errors import InputError
 
 
 @app.command(sort_key=4)
@@ -22,7 +28,9 @@ def runs(*, store: StoreUrl = None, json: Json = False) -> None:
     """List a store's runs, with their stages and sizes."""
     found, lines = podia.runs(store), []
     for run in found:
-        lines.append(f"{run.id}  {run.asked.astimezone():%Y-%m-%d %H:%M}  {run.status:<10}  {quoted(run.prompt)}")
+        lines.append(
+            f"{run.id}  {run.asked.astimezone():%Y-%m-%d %H:%M}  {run.status:<10}  {quoted(run.prompt)} by {run.method}"
+        )
         stages = (f"{s.name} {decimal(s.bytes) if s.status == 'finished' else s.status}" for s in run.stages)
         lines += [
             f"    {', '.join(stages)}",
@@ -54,14 +62,32 @@ def prune(*, store: StoreUrl = None, keep_days: float = 7, dry_run: bool = False
     report(json, {"files": files}, [*(files if dry_run else ()), total])
 
 
+@app.command(sort_key=19)
+def doctor(
+    *,
+    preset: Preset = "full",
+    config: Config = None,
+    overrides: Overrides = (),
+    store: StoreUrl = None,
+    device: Device = None,
+    json: Json = False,
+) -> None:
+    """Check the device, the store, the Prefect server and a preset's models. It downloads nothing."""
+    checks = podia.doctor(preset=preset, config=config, settings=settings_of(overrides), store=store, device=device)
+    rows = [("ok" if check.ok else "FAILED", check.name, check.detail) for check in checks]
+    report(json, {"checks": [check.model_dump() for check in checks]}, table(rows))
+    if failed := [check.name for check in checks if not check.ok]:
+        raise InputError(f"These need attention: {', '.join(failed)}.")
+
+
 @app.command(sort_key=20)
 def bench(*rows: str, preset: str = "full", no_peers: bool = False, device: Device = None, json: Json = False) -> None:
     """Time the stages on this machine. It needs no network.
 
     Args:
-        rows: finetune, translate, ppd, render, mesh or prompt. By default all.
+        rows: finetune, translate, ppd, render, mesh, prompt or cgnerf. By default all.
         preset: full (the published sizes, with random weights; needs a GPU) or mini.
-        no_peers: Leave out stock and compiled diffusers, which take most of the time.
+        no_peers: Leave out diffusers and plain PyTorch, which take most of the time.
     """
     results = podia.benchmark(rows, preset=preset, peers=not no_peers, device=device)
     report(json, results, [f"{name:<44}{value}" for name, value in results.items() if value is not None])

@@ -11,17 +11,20 @@ from pydantic import BaseModel, ValidationError
 from podia.errors import InputError
 
 FOLDER = Path(__file__).parent
+CGNERF = FOLDER / "cgnerf"
 NAMES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
 
 Table = dict[str, Any]
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
-def read_settings(preset: str, file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:
+def read_settings(
+    preset: str, file: Path | None = None, overrides: Mapping[str, Any] | None = None, folder: Path = FOLDER
+) -> Table:
     """A preset, under a file, under overrides whose keys are dotted."""
-    if preset not in NAMES:
-        raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(NAMES)}.")
-    return _merge(_read(FOLDER / f"{preset}.toml"), read_changes(file, overrides))
+    if preset not in (names := sorted(path.stem for path in folder.glob("*.toml"))):
+        raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(names)}.")
+    return _merge(_read(folder / f"{preset}.toml"), read_changes(file, overrides))
 
 
 def read_changes(file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:

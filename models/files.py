@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from podia.errors import InputError
+from podia.models.cgnerf.discriminator import Critic, CriticConfig
+from podia.models.cgnerf.generator import CgNerf, CgNerfConfig
 from podia.models.devices import CPU, place
 from podia.models.eg3d import nvidia
 from podia.models.eg3d.decode import PlaneAxes
@@ -24,11 +26,13 @@ from podia.models.eg3d.unpickle import unpickle
 FORMAT = 1
 MAX_PICKLE_BYTES = 2**31  # five times the published ones
 
-Network = TypeVar("Network", Generator, Discriminator)
+Network = TypeVar("Network", Generator, Discriminator, CgNerf, Critic)
 
 
-def save_network(network: Generator | Discriminator, folder: Path, dtype: torch.dtype = torch.float32) -> None:
-    """Writes generator.json and generator.safetensors, or the same for a discriminator."""
+def save_network(
+    network: Generator | Discriminator | CgNerf | Critic, folder: Path, dtype: torch.dtype = torch.float32
+) -> None:
+    """Writes generator.json and generator.safetensors, or the same under another class's name."""
     stem = folder / type(network).__name__.lower()
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {name: tensor.to(CPU, dtype).contiguous() for name, tensor in network.state_dict().items()}
@@ -63,6 +67,16 @@ class Snapshot:
             else:
                 config, tensors = nvidia.discriminator_config(self._pickled["D"]), nvidia.weights(self._pickled["D"])
             return place(_assemble(Discriminator, config, tensors), device)
+
+    def cgnerf(self, device: torch.device = CPU) -> CgNerf:
+        with self._naming_faults():
+            settings, tensors = self._saved("cgnerf")
+            return place(_assemble(CgNerf, CgNerfConfig.model_validate(settings), tensors), device)
+
+    def critic(self, device: torch.device = CPU) -> Critic:
+        with self._naming_faults():
+            settings, tensors = self._saved("critic")
+            return place(_assemble(Critic, CriticConfig.model_validate(settings), tensors), device)
 
     @cached_property
     def _pickled(self) -> Any:

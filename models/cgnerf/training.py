@@ -1,0 +1,223 @@
+"""Training CG-NeRF (section 2.2)."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import l1_loss
+
+from podia.config import Config
+from podia.models.cgnerf.conditions import some_tokens
+from podia.models.cgnerf.discriminator import Critic
+from podia.models.cgnerf.generator import CgNerf, unit_scale
+from podia.models.cgnerf.losses import diversity, matching_loss, matching_penalty, pose_distance
+from podia.models.devices import Batch, mixed_precision, tensor_cores, upload
+from podia.models.eg3d.finetune import Beta
+from podia.models.eg3d.losses import looks_real
+from podia.models.encoders import Clip
+from podia.models.images import from_bytes
+from podia.models.training import Parts, scale_rate, warm_then_decay
+
+STEEPEST = 89.9  # degrees of pitch; straight above, a camera has no up
+Losses = dict[str, Tensor]
+
+
+class PosePrior(Config):
+    """In degrees."""
+
+    kind: Literal["gaussian", "uniform"] = "gaussian"
+    yaw: NonNegativeFloat = 17.19
+    """The standard deviation, or half the range."""
+    pitch: NonNegativeFloat = 8.88
+    mean_pitch: float = 0.0
+
+    def draw(self, count: int, stream: torch.Generator | None = None) -> Tensor:
+        """Yaw and pitch [count, 2]."""
+        gaussian = self.kind == "gaussian"
+        unit = torch.randn(count, 2, generator=stream) if gaussian else 2 * torch.rand(count, 2, generator=stream) - 1
+        pitch = (self.mean_pitch + self.pitch * unit[:, 1]).clamp(-STEEPEST, STEEPEST)
+        return torch.stack([self.yaw * unit[:, 0], pitch], 1)
+
+
+class TrainingConfig(Config):
+    """One phase of training."""
+
+    steps: NonNegativeInt
+    batch: Annotated[int, Field(ge=2)] = 16
+    learning_rate: PositiveFloat = 4e-4
+    discriminator_pace: PositiveFloat = 1.0
+    decay: bool = False
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    penalty_weight: NonNegativeFloat = 2.0
+    penalty_interval: PositiveInt = 1
+    pose_weight: NonNegativeFloat = 30.0
+    diversity_weight: NonNegativeFloat = 0.0
+    pose_penalty: bool = True
+    """With the diversity loss, also hold the two images to one pose."""
+    fit_weight: NonNegativeFloat = 0.0
+    """On the difference from each real image, seen through its own camera. It needs a dataset with cameras."""
+    adversarial: bool = True
+    average: Beta = 0.999
+    """The decay of the average of weights that is the result."""
+    seed: int = 0
+
+
+@dataclass
+class Examples:
+    pixels: Tensor  # [N, 3, R, R] bytes
+    vectors: dict[str, Tensor]  # [N, D] for each kind of picture
+    captions: list[list[list[int]]]  # the tokens of each of a row's captions
+    angles: Tensor | None  # [N, 2] degrees
+    clip: Clip | None
+
+    def conditions(self, rows: Tensor, kind: str) -> Tensor:
+        """Unit vectors [len(rows), D]."""
+        if kind != "text":
+            return self.vectors[kind][rows]
+        assert self.clip
+        chosen = [(own := self.captions[row])[torch.randint(len(own), [])] for row in rows]
+        return self.clip.embed_tokens([some_tokens(tokens) for tokens in chosen])
+
+
+class Draw(NamedTuple):
+    """All of a step's randomness, so that splitting its batch changes nothing."""
+
+    real: Tensor
+    real_angles: Tensor  # radians; zeros if they are not known
+    real_cameras: Tensor
+    condition: Tensor
+    wrong_condition: Tensor
+    z: Tensor
+    other_z: Tensor
+    angles: Tensor
+    cameras: Tensor
+    jitter: Tensor
+    fake: Tensor  # filled by the generator's update, for the discriminator's
+
+    def parts(self, size: int) -> Iterator["Draw"]:
+        return map(Draw._make, zip(*(x.split(size) for x in self), strict=True))
+
+    def matching(self, z: Tensor, wrong: bool = False) -> Tensor:
+        return torch.cat([unit_scale(self.wrong_condition if wrong else self.condition), z], 1)
+
+
+class CgNerfTrainer:
+    """Trains `generator` and `critic` in place. The result is `average`."""
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        poses: PosePrior,
+        generator: CgNerf,
+        critic: Critic,
+        examples: Examples,
+        micro_batch: Batch,
+    ) -> None:
+        self.config, self.poses, self.examples, self.micro_batch = config, poses, examples, micro_batch
+        self.average = copy.deepcopy(generator).requires_grad_(False)
+        self.generator, self.critic, self.device = generator.requires_grad_(), critic, generator.device
+        self.generator_adam, self.critic_adam = (
+            torch.optim.Adam(network.parameters(), config.learning_rate * pace, config.betas, fused=True)
+            for network, pace in ((generator, 1), (critic, config.discriminator_pace))
+        )
+
+    @property
+    def parts(self) -> Parts:
+        return {
+            name: getattr(self, name) for name in ("generator", "critic", "average", "generator_adam", "critic_adam")
+        }
+
+    @tensor_cores()
+    def step(self, index: int) -> Losses:
+        config, draw = self.config, self.draw()
+        for adam in (self.generator_adam, self.critic_adam):
+            scale_rate(adam, warm_then_decay(config.steps)(index) if config.decay else 1)
+        self.critic.requires_grad_(False)
+        losses = self._descend(self.generator_adam, self.generator_losses, draw)
+        self.critic.requires_grad_()
+        if config.adversarial:
+            penalise = index % config.penalty_interval == 0
+            losses |= self._descend(self.critic_adam, lambda part: self.critic_losses(part, penalise), draw)
+        with torch.no_grad():  # shorter at first, so that the average forgets its start
+            weight = 1 - min(config.average, (1 + index) / (10 + index))
+            torch._foreach_lerp_(list(self.average.parameters()), list(self.generator.parameters()), weight)
+        return losses
+
+    def generator_losses(self, draw: Draw) -> Losses:
+        config, losses = self.config, {}
+        if config.fit_weight:
+            losses["fit"] = config.fit_weight * l1_loss(self._render(draw, draw.z, draw.real_cameras), draw.real)
+        if not config.adversarial:
+            return losses
+        draw.fake.copy_((fake := self._render(draw, draw.z, draw.cameras)).detach())
+        logits, pose = self.critic(self.critic.look(fake), draw.matching(draw.z))
+        losses |= {"generator": looks_real(logits), "pose": config.pose_weight * pose_distance(pose, draw.angles)}
+        if config.diversity_weight:
+            other = self._render(draw, draw.other_z, draw.cameras)
+            losses["diversity"] = -config.diversity_weight * diversity(fake, other)
+            if config.pose_penalty:
+                _, other_pose = self.critic(self.critic.look(other), draw.matching(draw.other_z))
+                losses["pose_penalty"] = config.pose_weight * pose_distance(pose, other_pose)
+        return losses
+
+    def critic_losses(self, draw: Draw, penalise: bool) -> Losses:
+        config, critic = self.config, self.critic
+        real, matching = draw.real.detach().requires_grad_(penalise), draw.matching(draw.z).requires_grad_(penalise)
+        real_logits, real_pose = critic(features := critic.look(real), matching)
+        mismatched, _ = critic(features, draw.matching(draw.z, wrong=True))
+        fake_logits, fake_pose = critic(critic.look(draw.fake), matching)
+        # True cameras, where there are any, keep the two networks from agreeing on a pose of their own.
+        estimate, truth = (fake_pose, draw.angles) if self.examples.angles is None else (real_pose, draw.real_angles)
+        losses = {"discriminator": matching_loss(real_logits, mismatched, fake_logits)}
+        losses["pose_estimate"] = config.pose_weight * pose_distance(estimate, truth)
+        if penalise:
+            weight = config.penalty_weight * config.penalty_interval
+            losses["penalty"] = weight * matching_penalty(real_logits, real, matching)
+        return losses
+
+    def _render(self, draw: Draw, z: Tensor, cameras: Tensor) -> Tensor:
+        image: Tensor = self.generator(self.generator.styles(z, draw.condition), cameras, draw.jitter).image
+        return image
+
+    @torch.no_grad()
+    def draw(self) -> Draw:
+        examples, shape, batch = self.examples, self.generator.config, self.config.batch
+        rows, kinds = torch.randint(len(examples.pixels), [batch]), shape.conditioning.kinds
+        options = torch.stack([upload(examples.conditions(rows, kind), self.device) for kind in kinds])
+        condition = options[
+            upload(torch.randint(len(kinds), [batch]), self.device), torch.arange(batch, device=self.device)
+        ]
+        angles, real_angles = (
+            self.poses.draw(batch),
+            torch.zeros(batch, 2) if examples.angles is None else examples.angles[rows],
+        )
+        real, z = (
+            from_bytes(upload(examples.pixels[rows], self.device)),
+            torch.randn(2, batch, shape.z_dim, device=self.device),
+        )
+        real_view, view = (
+            [upload(x, self.device) for x in (each.deg2rad(), shape.rig.cameras(*each.T))]
+            for each in (real_angles, angles)
+        )
+        jitter = torch.rand(batch, shape.render_resolution**2, shape.samples, device=self.device)
+        return Draw(real, *real_view, condition, condition.roll(1, 0), *z, *view, jitter, torch.empty_like(real))  # type: ignore[call-arg]
+
+    def _descend(self, adam: torch.optim.Adam, losses: Callable[[Draw], Losses], draw: Draw) -> Losses:
+        def accumulate(size: int) -> Losses:
+            totals: Losses = {}
+            adam.zero_grad()
+            for part in draw.parts(size):
+                with mixed_precision(self.device):
+                    shares = {name: loss * (len(part.z) / len(draw.z)) for name, loss in losses(part).items()}
+                torch.autograd.backward(list(shares.values()))
+                totals = {name: totals.get(name, 0) + share.detach() for name, share in shares.items()}
+            return totals
+
+        totals = self.micro_batch.fit(accumulate)
+        nn.utils.clip_grad_norm_(adam.param_groups[0]["params"], 10.0, foreach=True)
+        adam.step()
+        return totals

@@ -1,0 +1,1 @@
+"""Measures of generators and of sets of images."""

@@ -1,0 +1,112 @@
+"""A user's own pictures, as a dataset in the store."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from PIL.Image import Image
+from pydantic import PositiveInt
+
+from podia.config import Config
+from podia.errors import InputError
+from podia.models.cameras import angles_of, require_camera
+from podia.storage import photos
+from podia.storage.background import in_threads
+from podia.storage.collections import Collection
+from podia.storage.manifest import Figures
+from podia.storage.runs import records
+from podia.storage.shards import Row
+from podia.storage.store import MANIFEST, Store
+from podia.tasks.job import Job
+from podia.tasks.progress import log
+from podia.tasks.references import Model, Output
+from podia.tasks.stage import stage
+
+NAMED_IN_A_MESSAGE = 3
+WITH_PICTURES = (
+    "dataset",
+    "filter",
+    "synthesize",
+    "candidates",
+    "render",
+    "world",
+)  # a run's target set is its first of these
+
+
+class DatasetConfig(Config):
+    largest: PositiveInt = 1024
+    """Larger pictures are scaled down to this, and all are cropped to their middle square."""
+    group: str = ""
+    """A column of metadata.csv, or "folder"."""
+    skip_unreadable: bool = False
+
+
+@stage(version=1)
+def dataset(job: Job, config: DatasetConfig, pictures: Model) -> Figures:
+    """Reads a folder or zip of pictures, with their cameras and captions if they have any."""
+    collection = Collection(pictures.path)
+    cameras, details = collection.cameras, collection.details(config.group)
+    for name, camera in cameras.items():
+        require_camera(camera, f"The label of {name!r}")
+
+    def photo(name: str) -> Image:
+        whole = collection.photo(name)
+        if cameras and whole.width != whole.height:
+            raise InputError(f"{name!r} is {whole.width} by {whole.height}, but one with a camera must be square.")
+        return photos.square(whole, min(*whole.size, config.largest))
+
+    def fault(name: str) -> str | None:
+        try:
+            photo(name)
+        except InputError as error:
+            return str(error)
+        return None
+
+    faults = dict(zip(collection.pictures, in_threads(fault, collection.pictures), strict=True))
+    names, unreadable = [name for name in faults if not faults[name]], list(filter(None, faults.values()))
+    if unreadable and not (config.skip_unreadable and names):
+        raise InputError(
+            f"Pictures that cannot be used: {len(unreadable)}. {' '.join(unreadable[:NAMED_IN_A_MESSAGE])}"
+        )
+    for problem in unreadable:
+        log.warning("Left out: %s", problem)
+
+    def make(ids: range) -> Iterator[Row]:
+        for name in names[ids.start : ids.stop]:
+            yield {"image": photo(name)} | details[name] | (_pose(cameras[name]) if cameras else {})
+
+    job.make_rows(len(names), "depth", make)
+    job.show(job.first_pictures(job.shards))
+    captioned = sum(bool(details[name]["text"]) for name in names)
+    return {
+        "images": len(names),
+        "cameras": len(names) if cameras else 0,
+        "captions": captioned,
+        "left_out": unreadable,
+    }
+
+
+def _pose(camera: list[float]) -> Row:
+    ((yaw, pitch),) = angles_of(torch.tensor([camera])).tolist()
+    return {"yaw": yaw, "pitch": pitch, "camera": camera}
+
+
+def locate_pictures(location: str, store: Store) -> Model | Output:
+    """A folder or zip for the stage to read, or a dataset in the store: by its URI, or by its run's id or prompt."""
+    path, inside = Path(location).expanduser(), f"{store.uri()}/"
+    if path.exists() and not (path / MANIFEST).is_file():
+        return Model(path=path.resolve(), digest=Collection(path).digest, licences=("the dataset: not stated",))
+    uri = str(path.resolve()) if path.exists() else location.rstrip("/")
+    if uri.startswith(inside):
+        addresses = {uri.removeprefix(inside)}
+    else:
+        runs = [run.stages for run in records(store) if location in (run.id, run.prompt)]
+        addresses = {next((run[name] or "" for name in WITH_PICTURES if name in run), "") for run in runs}
+    manifests = [
+        found for address in addresses if address.startswith(WITH_PICTURES) and (found := store.manifest(address))
+    ]
+    if len(manifests) > 1:
+        raise InputError(f"Several runs of {location!r} have target sets. Give one's id; `podia runs` lists them.")
+    if not manifests:
+        raise InputError(f"{location!r} is no folder or zip, and no dataset or run in the store {store.uri()}.")
+    return Output.of(store, manifests[0], "cached")

@@ -1,0 +1,59 @@
+"""One page about an adaptation, which opens offline."""
+
+import io
+from typing import Any
+
+import trimesh
+from trimesh.viewer.notebook import scene_to_html
+
+from podia.storage.manifest import Figures
+from podia.tasks.job import Job
+from podia.tasks.pages import inline, write_page
+from podia.tasks.references import PREVIEW, Output
+from podia.tasks.stage import stage
+
+MEANINGS = {
+    "text_match": "CLIP's cosine with the text; higher is better",
+    "diversity": "how much seeds differ at one pose; higher is better",
+    "kernel_distance": "to the target set; lower is better",
+    "yaw_error_deg": "between the camera and the face; lower is better",
+    "view_error": "difference in colour between two views of one surface; lower is better",
+    "flatness": "0 for a ball, 1 for a sheet",
+    "shape_error": "from the visible surface to the true head; lower is better",
+    "shape_missed": "from the true head's visible surface to the mesh; lower is better",
+}
+
+
+@stage(version=1)
+def report(
+    job: Job,
+    prompt: str,
+    texts: list[str],
+    settings: dict[str, Any],
+    targets: Output | None,
+    adapted: Output,
+    results: Output,
+    evaluation: Output,
+) -> Figures:
+    """Writes report.html: before and after, targets, curves, metrics, settings, licences and a mesh that turns."""
+    shown = {
+        "Before and after": ("The source, five adapted views, and the shape.", results.files["contact-sheet.png"]),
+        "Targets": ("What it was trained on.", targets.pictures[PREVIEW] if targets else None),
+        "During training": ("One identity, above its depth.", adapted.pictures.get("preview-during-training.png")),
+        "Losses": ("", adapted.pictures.get("preview-losses.png")),
+    }
+    mesh = next((file for name, file in results.files.items() if name.endswith(".glb")), None)
+    write_page(
+        "report.html",
+        job.folder / "report.html",
+        prompt=prompt,
+        texts=texts,
+        pictures=[(title, note, inline(job.store.read(file))) for title, (note, file) in shown.items() if file],
+        viewer=mesh and scene_to_html(trimesh.load_scene(io.BytesIO(job.store.read(mesh)), "glb")),
+        problems=[*evaluation.figures["problems"], *results.figures["problems"]],
+        metrics={name: value for name, value in evaluation.figures.items() if isinstance(value, int | float)},
+        meanings=MEANINGS,
+        licences=sorted({*results.licences, *evaluation.licences}),
+        settings=settings | {"evaluation protocol": evaluation.figures["protocol"]},
+    )
+    return {}
