@@ -15,6 +15,7 @@ from podia.flows.plan import Models, Plan
 from podia.flows.recipe import Recipe
 from podia.flows.request import Request
 from podia.models.baselines.guided import GuidedConfig
+from podia.models.baselines.nada import NadaConfig
 from podia.models.devices import choose_device
 from podia.models.diffusion.denoiser import Schedule
 from podia.models.diffusion.folders import require_complete
@@ -38,6 +39,11 @@ def make_plan(
     recipe, texts, stages = request.recipe(), request.texts(), outline(request)
     if "synthesize" in stages and (count := recipe.translation[1].count) < len(texts):
         raise InputError(f"{recipe.translation[0]}.count is {count}, too few for {len(texts)} subclasses. Raise it.")
+    if (
+        isinstance(getattr(recipe, recipe.method, None), NadaConfig)
+        and (caption := recipe.pairs.source.caption) in texts
+    ):
+        raise InputError(f"This method follows the direction from {caption!r} to the prompt, so they must differ.")
     chosen = choose_device(device) if dry_run else require_gpu(recipe.needs_gpu, device)
     _check_scale(recipe, chosen)
     if request.preview:

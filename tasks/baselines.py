@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from podia.errors import InputError
 from podia.models.baselines.fusion import FusionConfig, diffusion_guidance
 from podia.models.baselines.guided import Guidance, GuidedConfig, GuidedTuner
 from podia.models.baselines.nada import NadaConfig, clip_guidance
@@ -30,8 +29,6 @@ def nada(
     second_clip: Model | None = None,
 ) -> Figures:
     """Moves each image in CLIP's space the way that the texts lie from the source's caption."""
-    if caption in texts:
-        raise InputError(f"This method follows the direction from {caption!r} to the prompt, so they must differ.")
     clips = [Clip(model.path, job.device) for model in (clip, second_clip) if model]
     return _tune(job, config, poses, texts, generator, clip_guidance(config, clips, caption, texts), clips[0])
 

@@ -18,7 +18,7 @@ MEANINGS = {
     "kernel_distance": "to the target set; lower is better",
     "yaw_error_deg": "between the camera and the face; lower is better",
     "view_error": "difference in colour between two views of one surface; lower is better",
-    "flatness": "0 for a ball, 1 for a sheet",
+    "flatness": "about 0.55 for a ball, and 1 for a sheet",
     "shape_error": "from the visible surface to the true head; lower is better",
     "shape_missed": "from the true head's visible surface to the mesh; lower is better",
 }

@@ -10,8 +10,11 @@ from urllib.parse import unquote, urlsplit
 MAIN = "1" * 40
 
 
-def hub_handler(repositories, downloads):
-    """`repositories` maps ids to folders. The names of the files that are downloaded are added to `downloads`."""
+def hub_handler(repositories, downloads, gated=(), broken=()):
+    """`repositories` maps ids to folders. The names of the files that are downloaded are added to `downloads`.
+
+    A gated repository lists its files but gives none, and a broken one hangs up halfway through its weights.
+    """
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -35,10 +38,14 @@ def hub_handler(repositories, downloads):
                 return self.reply(200, json.dumps(tree).encode())
             if name not in files:
                 return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            if repository in gated:
+                return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
             self.reply(
                 200, b"", {"X-Repo-Commit": commit, "ETag": tags[name], "Content-Length": files[name].stat().st_size}
             )
             if self.command == "GET":
+                if repository in broken and name.endswith(".safetensors"):
+                    return self.wfile.write(files[name].read_bytes()[:1000])
                 downloads.append(name)
                 with files[name].open("rb") as file:
                     shutil.copyfileobj(file, self.wfile)

@@ -65,6 +65,23 @@ ADAPT = ["adapt", "--preset=mini", "--store=store"]
         (["render", "mini", "--camera=far.json", "--out=out"], "The camera is 4 from the origin"),
         (["render", "mini", "--seeds=4294967296", "--out=out"], "A seed must be"),
         (["render", "mini", "--yaw=left", "--out=out"], "--yaw"),
+        ([*ADAPT, "a horse", "--method=dreamfusion"], "Choose from: source, podia"),
+        ([*ADAPT, "a horse", "--method=nada", "--preview"], "makes no targets"),
+        ([*ADAPT, "a human", "--method=nada"], "they must differ"),
+        ([*ADAPT, "a horse", "--method=nada", "--set=nada.trains=nothing"], "finds none"),
+        ([*ADAPT, "a horse", "--instance=9"], "instance.pick cannot be 9"),
+        ([*ADAPT, "a horse", "--dataset=missing.zip"], "is no folder or zip"),
+        ([*ADAPT, "a horse", "--dataset=page.pkl"], "nor a whole zip"),
+        ([*ADAPT, "a horse", f"--set=models.clip={MINI / 'diffusion' / 'text_encoder'}"], "Only CLIP"),
+        (["compare", "a horse", "a teapot", "--preset=mini", "--store=store"], "They know: human"),
+        (["video", "mini", "--out=out/film.avi"], "no video format"),
+        (["video", "mini", "--frames=0", "--out=out"], "frames cannot be 0"),
+        (["invert", "page.pkl", "--generator=mini", "--out=out"], "not a picture"),
+        (["cgnerf", "train", "mini", "--store=store"], "--preset mini"),
+        (["cgnerf", "train", "mini", "--preset=mini", "--condition=depth", "--store=store"], "cannot be 'depth'"),
+        (["cgnerf", "sample", "mini", "--out=out"], "Give one condition"),
+        (["cgnerf", "sample", "mini", "--text=a teapot", "--out=out"], "They know: human"),
+        (["mesh", "mini", "--format=stl", "--texture", "--out=out"], "glb or obj"),
         (["mesh", "mini", "--format=fbx", "--out=out"], "no mesh format"),
         (["mesh", "mini", "--resolution=5000", "--out=out"], "1024"),
         (["mesh", "mini", "--resolution=16", "--level=1e9", "--out=out"], "the density runs from"),
@@ -93,7 +110,7 @@ def test_adapt_with_models_from_a_hub_and_no_prefect_server(tmp_path):
     assert missing.returncode == 2 and "models.general: Cannot get someone/withdrawn" in missing.stderr
     assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
     result = json.loads(run.stdout)
-    assert result["prompt"] == "a horse" and [stage["status"] for stage in result["stages"]] == ["ran"] * 7
+    assert result["prompt"] == "a horse" and [stage["status"] for stage in result["stages"]] == ["ran"] * 9
     assert result["meshes"][0].endswith("seed0000.glb")
     assert sorted(name for name in downloads if name.startswith("unet/d")) == [
         "unet/diffusion_pytorch_model.fp16.safetensors"

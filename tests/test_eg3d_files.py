@@ -14,7 +14,7 @@ from reference import read
 from safetensors.torch import load_file, save_file
 
 from podia import InputError
-from podia.models.eg3d.unpickle import unpickle
+from podia.models.eg3d.unpickle import Record, unpickle
 from podia.models.files import Snapshot, save_network
 
 
@@ -114,3 +114,11 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "generator.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match="newer podia"):
         Snapshot(tmp_path).generator()
+
+
+def test_modules_that_share_children_do_not_unfold_without_end():
+    module = Record(_parameters={}, _buffers={}, _modules={})
+    for _ in range(64):
+        module = Record(_parameters={}, _buffers={}, _modules={"a": module, "b": module})
+    with pytest.raises(InputError, match="over 2000 modules"):
+        list(module.walk())

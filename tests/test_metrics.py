@@ -97,7 +97,8 @@ def test_a_probe_fitted_on_humans_and_cats_reads_horses_and_catches_mirrored_pos
 def test_a_sheet_is_flat_at_any_slant_and_a_ball_is_not():
     ball, sheet = Balls(((0, 0, 0), 0.2)), Balls(density=lambda points: -4000 * (points[..., 2] + 0.3 * points[..., 0]))
     assert (
-        flatness(ball.view(None, None, FRONT), FRONT) < 0.15 and flatness(sheet.view(None, None, FRONT), FRONT) > 0.95
+        float(flatness(ball.view(None, None, FRONT), FRONT)) == pytest.approx(1 - 2**0.5 / 3, abs=0.05)
+        and flatness(sheet.view(None, None, FRONT), FRONT) > 0.97
     )
     assert flatness(Balls(((9, 9, 9), 0.1)).view(None, None, FRONT), FRONT) == 1
 
@@ -129,7 +130,7 @@ def test_a_species_stands_for_its_breeds_unless_one_is_named():
 HEALTHY = {
     "diversity": 0.1,
     "source_diversity": 0.3,
-    "flatness": 0.1,
+    "flatness": 0.5,
     "yaw_error_deg": 3,
     "text_match": 0.5,
     "source_text_match": 0,

@@ -19,6 +19,7 @@ from podia.models.volume import Volume, render_rays
 
 Layers = Annotated[int, Field(ge=1, le=32)]
 FRAME = 0.32  # half the width that a camera sees at the origin
+STORED = 25  # times pi-GAN's weights, whose own scale would turn to noise at the paper's learning rate
 
 
 class Architecture(Config):
@@ -35,7 +36,9 @@ class Architecture(Config):
     """Across the image, in degrees. The camera stands where the subject fills the frame."""
     depth: Annotated[float, Field(gt=0, le=1)] = 0.9
     """Of the rendered volume."""
-    density_gain: PositiveFloat = 30.0
+    detail: PositiveFloat = 10.0
+    """The first layer's highest frequency at the start, in radians from the centre of the volume to its side."""
+    density_gain: PositiveFloat = 10.0
     plain_background: bool = False
 
     @property
@@ -80,14 +83,15 @@ class CgNerfConfig(Architecture):
 def _mapping(inputs: int, width: int, layers: int) -> nn.Sequential:
     """To a frequency and a phase for each unit of each of `layers`."""
     dense = [nn.Linear(a, b) for a, b in pairwise([inputs, width, width, width, 2 * layers * width])]
-    for layer, gain in zip(dense, (1, 1, 1, 0.25), strict=True):
+    for layer, gain in zip(dense, (1, 1, 1, 0.075), strict=True):
         nn.init.kaiming_normal_(layer.weight, 0.2).data.mul_(gain)
     return nn.Sequential(*[part for layer in dense for part in (layer, nn.LeakyReLU(0.2))][:-1])
 
 
-def _siren(inputs: int, outputs: int, first: bool = False) -> nn.Linear:
-    layer, bound = nn.Linear(inputs, outputs), 1 / inputs if first else math.sqrt(6 / inputs) / 25
+def _siren(inputs: int, outputs: int, bound: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
     nn.init.uniform_(layer.weight, -bound, bound)
+    nn.init.uniform_(layer.bias, -math.pi, math.pi)
     return layer
 
 
@@ -111,9 +115,10 @@ class CgNerf(Generator3D):
         self.shape_mapping = _mapping(inputs, width, config.shape_layers)
         self.appearance_mapping = _mapping(inputs, width, config.appearance_layers)
         sizes = [3, *[width] * (config.shape_layers - 1), width + 3, *[width] * (config.appearance_layers - 1)]
-        self.siren = nn.ModuleList(_siren(size, width, index == 0) for index, size in enumerate(sizes))
-        self.to_density = _siren(width, 1)
-        nn.init.constant_(self.to_density.bias, 0.1)  # a thin fog, so that every sample starts with a gradient
+        bounds = [config.detail * STORED / 30, *(math.sqrt(6 / size) for size in sizes[1:])]
+        self.siren = nn.ModuleList(_siren(size, width, bound) for size, bound in zip(sizes, bounds, strict=True))
+        self.to_density = nn.Linear(width, 1)
+        nn.init.constant_(self.to_density.bias, 0.3)  # a thin fog, so that every sample starts with a gradient
         self.decoder = nn.ModuleList(Residual(a, b) for a, b in pairwise([width, *config.decoder_widths]))
         self.to_image = nn.Conv2d(config.decoder_widths[-1], 3, 1)
         self.condition = nn.Buffer(torch.zeros(1, config.conditioning.size))  # for callers that give none
@@ -159,7 +164,7 @@ class SirenField:
         self.layers = [
             (layer.weight.T * frequency, layer.bias * frequency + phase)  # type: ignore[operator]
             for layer, frequency, phase in zip(
-                generator.siren, (15 * frequencies + 30).unbind(1), phases.unbind(1), strict=True
+                generator.siren, ((15 * frequencies + 30) / STORED).unbind(1), phases.unbind(1), strict=True
             )
         ]
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import l1_loss
+from torch.nn.functional import avg_pool2d, l1_loss, mse_loss
 
 from podia.config import Config
 from podia.models.cgnerf.conditions import some_tokens
@@ -23,6 +23,7 @@ from podia.models.images import from_bytes
 from podia.models.training import Parts, scale_rate, warm_then_decay
 
 STEEPEST = 89.9  # degrees of pitch; straight above, a camera has no up
+WHITE = 0.95
 Losses = dict[str, Tensor]
 
 
@@ -150,14 +151,14 @@ class CgNerfTrainer:
     def generator_losses(self, draw: Draw) -> Losses:
         config, losses = self.config, {}
         if config.fit_weight:
-            losses["fit"] = config.fit_weight * l1_loss(self._render(draw, draw.z, draw.real_cameras), draw.real)
+            losses["fit"] = config.fit_weight * self._misfit(draw)
         if not config.adversarial:
             return losses
-        draw.fake.copy_((fake := self._render(draw, draw.z, draw.cameras)).detach())
+        draw.fake.copy_((fake := self._render(draw, draw.z)).detach())
         logits, pose = self.critic(self.critic.look(fake), draw.matching(draw.z))
         losses |= {"generator": looks_real(logits), "pose": config.pose_weight * pose_distance(pose, draw.angles)}
         if config.diversity_weight:
-            other = self._render(draw, draw.other_z, draw.cameras)
+            other = self._render(draw, draw.other_z)
             losses["diversity"] = -config.diversity_weight * diversity(fake, other)
             if config.pose_penalty:
                 _, other_pose = self.critic(self.critic.look(other), draw.matching(draw.other_z))
@@ -179,8 +180,15 @@ class CgNerfTrainer:
             losses["penalty"] = weight * matching_penalty(real_logits, real, matching)
         return losses
 
-    def _render(self, draw: Draw, z: Tensor, cameras: Tensor) -> Tensor:
-        image: Tensor = self.generator(self.generator.styles(z, draw.condition), cameras, draw.jitter).image
+    def _misfit(self, draw: Draw) -> Tensor:
+        """Against a plain white background, the outline also says where the volume is empty."""
+        z = draw.z * (not self.config.adversarial)  # with a discriminator, only the average codes are held
+        seen = self.generator(self.generator.styles(z, draw.condition), draw.real_cameras, draw.jitter)
+        outline = avg_pool2d((draw.real.amin(1, keepdim=True) < WHITE).float(), 4)
+        return l1_loss(seen.image, draw.real) + self.generator.config.plain_background * mse_loss(seen.opacity, outline)
+
+    def _render(self, draw: Draw, z: Tensor) -> Tensor:
+        image: Tensor = self.generator(self.generator.styles(z, draw.condition), draw.cameras, draw.jitter).image
         return image
 
     @torch.no_grad()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from podia.errors import InputError
 
+MAX_MODULES = 2000
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 
 
@@ -23,14 +24,16 @@ class Record(dict[Any, Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.update(state)
 
-    def walk(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    def walk(self) -> Iterator[tuple[str, Any]]:
         """The parameters and buffers of a module, by their dotted names."""
-        for name, tensor in (self["_parameters"] | self["_buffers"]).items():
-            if tensor is not None:
-                yield prefix + name, tensor
-        for name, child in self["_modules"].items():
-            if child is not None:
-                yield from child.walk(f"{prefix}{name}.")
+        modules = [("", self)]
+        for prefix, module in modules:
+            yield from (
+                (prefix + name, x) for name, x in (module["_parameters"] | module["_buffers"]).items() if x is not None
+            )
+            modules += [(f"{prefix}{name}.", child) for name, child in module["_modules"].items() if child is not None]
+            if len(modules) > MAX_MODULES:  # a few shared or circular ones would otherwise unfold without end
+                raise InputError(f"it has over {MAX_MODULES} modules, far more than EG3D")
 
     def child(self, path: str) -> "Record":
         for name in path.split("."):

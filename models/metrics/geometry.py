@@ -1,7 +1,5 @@
 """Measures of a generator's shape that need no truth."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
@@ -11,7 +9,6 @@ from podia.models.images import resize
 from podia.models.radiance import Rendering
 
 SOLID = 0.5
-BALL_RELIEF = math.sqrt(2) / 3  # of a ball's near half: the deviation of its depth over that of its width
 OCCLUSION = 0.02  # of the camera's distance
 
 
@@ -22,7 +19,7 @@ def surface_points(rendering: Rendering, cameras: Tensor) -> Tensor:
 
 
 def flatness(rendering: Rendering, cameras: Tensor) -> Tensor:
-    """[N]: 1 for a sheet at any slant, and 0 for a ball or anything deeper.
+    """[N]: 1 less the surface's thickness over its width, so 1 for a sheet at any slant and about 0.55 for a ball.
 
     Only the middle of the frame counts, so that a wall behind a flat face does not pass for depth.
     """
@@ -31,8 +28,8 @@ def flatness(rendering: Rendering, cameras: Tensor) -> Tensor:
     results = []
     for points, kept in zip(surface_points(rendering, cameras), counted, strict=True):
         spreads = torch.linalg.eigvalsh(points[kept].T.cov()) if kept.sum() > 3 else points.new_tensor([0, 1, 1])
-        results.append(1 - (spreads[0].clamp_min(0) / spreads[1:].mean()).sqrt() / BALL_RELIEF)
-    return torch.stack(results).clamp(0, 1)
+        results.append(1 - (spreads[0].clamp_min(0) / spreads[1:].mean()).sqrt())
+    return torch.stack(results)
 
 
 def view_error(first: Rendering, cameras: Tensor, second: Rendering, other_cameras: Tensor) -> Tensor:

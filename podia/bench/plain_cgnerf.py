@@ -9,7 +9,7 @@ from torch.nn.functional import avg_pool2d, conv2d, interpolate, leaky_relu, sof
 
 from podia.models.cameras import rays
 from podia.models.cgnerf.discriminator import Block, Critic
-from podia.models.cgnerf.generator import CgNerf
+from podia.models.cgnerf.generator import STORED, CgNerf
 from podia.models.cgnerf.training import CgNerfTrainer, Draw
 
 Loss = Callable[[CgNerfTrainer, Draw], Tensor]
@@ -27,7 +27,7 @@ def plain_image(generator: CgNerf, z: Tensor, draw: Draw) -> Tensor:
             density = config.density_gain * generator.to_density(hidden)
             hidden = torch.cat([hidden, directions[:, :, None].expand(*depths.shape, 3)], -1)
         frequency, phase = style[:, None, None].chunk(2, -1)
-        hidden = torch.sin((15 * frequency + 30) * layer(hidden) + phase)
+        hidden = torch.sin((15 * frequency + 30) / STORED * layer(hidden) + phase)
     alpha = 1 - torch.exp(-softplus((density[:, :, 1:] + density[:, :, :-1]) / 2 - 1) * depths.diff()[..., None])
     light = torch.cumprod(torch.cat([torch.ones_like(alpha[:, :, :1]), 1 - alpha[:, :, :-1] + 1e-10], 2), 2)
     x = (alpha * light * (hidden[:, :, 1:] + hidden[:, :, :-1]) / 2).sum(2).mT.unflatten(2, (size, size))
