@@ -86,7 +86,7 @@ def stages(plan: CgNerfPlan) -> list[Output]:
     with collected() as outputs:
         given = plan.data or world(run, recipe.world)
         pictures = dataset(run, recipe.dataset, given) if isinstance(given, Model) else given
-        sets = split(run, recipe.split, pictures, "text" in forms.kinds, any(x.fit_weight for x in recipe.phases))
+        sets = split(run, recipe.split, pictures, "text" in forms.kinds)
         examples = (
             pictures,
             sets,

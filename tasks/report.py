@@ -12,6 +12,12 @@ from podia.tasks.pages import inline, write_page
 from podia.tasks.references import PREVIEW, Output
 from podia.tasks.stage import stage
 
+# trimesh's viewer shows linear colours as they are, under one hard light.
+TRUE_COLOURS = """<script>
+renderer.outputEncoding = THREE.sRGBEncoding;
+tracklight.intensity = 0.6;
+scene.add(new THREE.AmbientLight(0xffffff, 0.5));
+</script>"""
 MEANINGS = {
     "text_match": "CLIP's cosine with the text; higher is better",
     "diversity": "how much seeds differ at one pose; higher is better",
@@ -49,7 +55,7 @@ def report(
         prompt=prompt,
         texts=texts,
         pictures=[(title, note, inline(job.store.read(file))) for title, (note, file) in shown.items() if file],
-        viewer=mesh and scene_to_html(trimesh.load_scene(io.BytesIO(job.store.read(mesh)), "glb")),
+        viewer=mesh and scene_to_html(trimesh.load_scene(io.BytesIO(job.store.read(mesh)), "glb")) + TRUE_COLOURS,
         problems=[*evaluation.figures["problems"], *results.figures["problems"]],
         metrics={name: value for name, value in evaluation.figures.items() if isinstance(value, int | float)},
         meanings=MEANINGS,

@@ -201,14 +201,12 @@ def test_training_from_a_folder_is_cached_names_unreadable_pictures_and_can_be_s
         for key, x in (("steps", 2), ("batch", 2), ("fit_weight", 0))
     }
     options = {"preset": "mini", "store": tmp_path / "store", "conditions": ["sketch", "text"]}
-    with pytest.raises(podia.InputError, match="needs a dataset with cameras"):
-        podia.train_cgnerf(data, settings=settings, **options)
-    first = podia.train_cgnerf(data, settings=settings | {"fit.steps": 0}, **options)
+    first = podia.train_cgnerf(data, settings=settings | {"fit.steps": 1}, **options)
     assert "'broken.jpg'" in first.stages[0].figures["left_out"][0] and first.stages[1].figures["train"] == 8
     assert [row["condition"] for row in first.metrics] == ["sketch", "text"] and first.metrics[0][
         "frechet_distance"
     ] > 0
-    again = podia.train_cgnerf(data, settings=settings | {"fit.steps": 0, "diversify.pose_penalty": False}, **options)
+    again = podia.train_cgnerf(data, settings=settings | {"fit.steps": 1, "diversify.pose_penalty": False}, **options)
     assert [stage.name for stage in again.stages if stage.status == "ran"] == ["cgnerf", "measure"]
     assert podia.sample_cgnerf(first.model, tmp_path / "out", text="cat", seeds=[0])[0].exists()
     with pytest.raises(podia.InputError, match="not trained on the condition 'color'"):

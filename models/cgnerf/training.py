@@ -51,6 +51,8 @@ class TrainingConfig(Config):
     batch: Annotated[int, Field(ge=2)] = 16
     learning_rate: PositiveFloat = 4e-4
     discriminator_pace: PositiveFloat = 1.0
+    mapping_pace: PositiveFloat = 0.05
+    """The mapping networks' share of the rate, as in pi-GAN. Frequencies that grow quickly turn the field to noise."""
     decay: bool = False
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     penalty_weight: NonNegativeFloat = 2.0
@@ -60,7 +62,7 @@ class TrainingConfig(Config):
     pose_penalty: bool = True
     """With the diversity loss, also hold the two images to one pose."""
     fit_weight: NonNegativeFloat = 0.0
-    """On the difference from each real image, seen through its own camera. It needs a dataset with cameras."""
+    """On the difference from each real image, seen through its own camera or, if it has none, from the front."""
     adversarial: bool = True
     average: Beta = 0.999
     """The decay of the average of weights that is the result."""
@@ -121,9 +123,11 @@ class CgNerfTrainer:
         self.config, self.poses, self.examples, self.micro_batch = config, poses, examples, micro_batch
         self.average = copy.deepcopy(generator).requires_grad_(False)
         self.generator, self.critic, self.device = generator.requires_grad_(), critic, generator.device
+        named = dict(generator.named_parameters())
+        groups = [{"params": [x for name, x in named.items() if ("mapping" in name) == maps]} for maps in (False, True)]
         self.generator_adam, self.critic_adam = (
-            torch.optim.Adam(network.parameters(), config.learning_rate * pace, config.betas, fused=True)
-            for network, pace in ((generator, 1), (critic, config.discriminator_pace))
+            torch.optim.Adam(weights, config.learning_rate * pace, config.betas, fused=True)
+            for weights, pace in ((groups, 1), (list(critic.parameters()), config.discriminator_pace))
         )
 
     @property
@@ -137,6 +141,7 @@ class CgNerfTrainer:
         config, draw = self.config, self.draw()
         for adam in (self.generator_adam, self.critic_adam):
             scale_rate(adam, warm_then_decay(config.steps)(index) if config.decay else 1)
+        self.generator_adam.param_groups[1]["lr"] *= config.mapping_pace
         self.critic.requires_grad_(False)
         losses = self._descend(self.generator_adam, self.generator_losses, draw)
         self.critic.requires_grad_()
@@ -226,6 +231,6 @@ class CgNerfTrainer:
             return totals
 
         totals = self.micro_batch.fit(accumulate)
-        nn.utils.clip_grad_norm_(adam.param_groups[0]["params"], 10.0, foreach=True)
+        nn.utils.clip_grad_norm_([x for group in adam.param_groups for x in group["params"]], 10.0, foreach=True)
         adam.step()
         return totals

@@ -63,14 +63,12 @@ def world(job: Job, config: WorldConfig) -> Figures:
 
 
 @stage(version=1)
-def split(job: Job, config: SplitConfig, pictures: Output, needs_text: bool, needs_cameras: bool) -> Figures:
+def split(job: Job, config: SplitConfig, pictures: Output, needs_text: bool) -> Figures:
     """Drops copies, and sets aside the validation and test sets."""
     small, groups = [], []
     for rows in job.read(pictures.files):
         if needs_text and (bare := next((row for row in rows if not row.get("text")), None)):
             raise InputError(f"The text condition needs captions, and {bare.get('name', 'a picture')!r} has none.")
-        if needs_cameras and "yaw" not in rows[0]:
-            raise InputError("fit_weight needs a dataset with cameras. Set fit.steps and each fit_weight to 0.")
         small.append(splits.thumbnails(pixels_of(rows, 4 * splits.THUMBNAIL)).to(job.device))
         groups += [row.get("group", "") for row in rows]
     kept = splits.first_copies(torch.cat(small))
