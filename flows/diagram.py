@@ -11,6 +11,9 @@ from podia.tasks.references import Model, Output, Run
 from podia.tasks.report import report
 from podia.tasks.stage import collected
 
+# What belongs to one machine, or to another method.
+_UNREPORTED = {"models", "licences", "dataset", "batch", "scale", "needs_gpu", "invert", "datid3d", *DIRECT}
+
 
 def stages(plan: Plan) -> list[Output]:
     with collected() as outputs:
@@ -31,16 +34,11 @@ def _adapt(plan: Plan) -> None:
         adapted = DIRECT[recipe.method](plan)
     wanted = recipe.deliver and isinstance(adapted, Output)
     results = export(run, recipe.export, poses, adapted, models.source) if wanted else None
-    evaluation = evaluate(
-        *(run, recipe.evaluate, poses, plan.texts, adapted, targets, models.source, models.other),
-        *(models.clip, models.features, models.pose, models.judge),
-    )
+    judges = models.source, models.other, models.clip, models.features, models.pose, models.judge
+    evaluation = evaluate(run, recipe.evaluate, poses, plan.texts, adapted, targets, *judges)
     if results and isinstance(adapted, Output):
-        unused = {"models", "licences", "batch", "scale", "dataset", "needs_gpu", "invert", *DIRECT, "datid3d"} - {
-            recipe.method
-        }
-        settings = recipe.model_dump(mode="json", exclude=unused)
-        report(run, plan.request.prompt, plan.texts, settings, targets, adapted, results, evaluation)
+        settings = recipe.model_dump(mode="json", exclude=_UNREPORTED - {recipe.method})
+        report(run, plan.request.prompt, plan.texts, settings, evaluation.figures, targets, adapted, results)
 
 
 def outline(request: Request) -> dict[str, list[str]]:

@@ -32,9 +32,8 @@ def dgd(plan: Plan) -> Output:
 
 
 def sd(plan: Plan) -> Output:
-    return _translate(
-        plan, plan.recipe.synthesize.with_eta(0), render(plan.run, plan.recipe.render, plan.models.source)
-    )
+    sources = render(plan.run, plan.recipe.render, plan.models.source)
+    return _translate(plan, plan.recipe.synthesize.with_eta(0), sources)
 
 
 def datid3d(plan: Plan) -> Output:
@@ -45,18 +44,9 @@ def datid3d(plan: Plan) -> Output:
         return targets
     text = f"{recipe.pairs.source.caption} {config.reconstructor.token}"
     restorer = reconstructor(run, config.reconstructor, text, sources, models.general)
-    return filter_targets(
-        *(
-            run,
-            config.filter,
-            recipe.render.poses,
-            recipe.evaluate.probe,
-            text,
-            targets,
-            sources.first(config.synthesize.count),
-        ),
-        *(restorer, models.general, models.source, models.filter_clip, models.pose),
-    )
+    poses, translated = recipe.render.poses, sources.first(config.synthesize.count)
+    judges = restorer, models.general, models.source, models.filter_clip, models.pose
+    return filter_targets(run, config.filter, poses, recipe.evaluate.probe, text, targets, translated, *judges)
 
 
 def imported(plan: Plan) -> Output:
@@ -92,30 +82,16 @@ def nada(plan: Plan) -> Output:
 
 def hyperdomainnet(plan: Plan) -> Output:
     recipe, models, caption = plan.recipe, plan.models, plan.recipe.pairs.source.caption
+    networks = models.source, models.clip, models.second_clip
     return baselines.hyperdomainnet(
-        plan.run,
-        recipe.hyperdomainnet,
-        recipe.render.poses,
-        caption,
-        plan.texts,
-        models.source,
-        models.clip,
-        models.second_clip,
+        plan.run, recipe.hyperdomainnet, recipe.render.poses, caption, plan.texts, *networks
     )
 
 
 def styleganfusion(plan: Plan) -> Output:
     recipe, models = plan.recipe, plan.models
-    return baselines.styleganfusion(
-        plan.run,
-        recipe.styleganfusion,
-        recipe.render.poses,
-        plan.texts,
-        models.source,
-        models.general,
-        models.perceptual,
-        models.clip,
-    )
+    networks = models.source, models.general, models.perceptual, models.clip
+    return baselines.styleganfusion(plan.run, recipe.styleganfusion, recipe.render.poses, plan.texts, *networks)
 
 
 Method = Callable[[Plan], Output]

@@ -128,12 +128,14 @@ def _load(
     if kind not in wanted.kinds:
         raise InputError(f"This model was not trained on the condition {kind!r}. It knows: {', '.join(wanted.kinds)}.")
     location = encoder or wanted.encoder
+    if not encoder and "://" in location and not location.startswith("hf://"):  # a file must not choose whom we call
+        raise InputError(f"The model names {location!r} as its encoder. To fetch that, give it as --encoder.")
     try:
         found = fetch_model("encoder", location, {})
     except InputError as error:
         raise InputError(f"{error} Say where the model's encoder is with --encoder.") from error
-    if found.digest != wanted.digest:
-        log.warning("%s differs from the encoder that the model was trained with, or is another copy of it.", location)
+    if found.digest != wanted.digest and not encoder:
+        raise InputError(f"{location} has changed since the model was trained. Name the right one with --encoder.")
     network = load_encoder(found.path, generator.device)
     if network.embed(torch.zeros(1, 3, 8, 8)).shape[1] != wanted.size or (
         kind == "text" and not isinstance(network, Clip)

@@ -61,10 +61,11 @@ class Collection:
             try:
                 labels = _Labels.model_validate_json("".join(text_lines(self._read(file), file))).labels
             except ValidationError as error:
-                place = ".".join(str(part) for part in error.errors()[0]["loc"] if isinstance(part, int))
+                fault = error.errors()[0]
+                rows = [part for part in fault["loc"] if isinstance(part, int)]
+                cause = f"see label {rows[0] + 1}" if rows else fault["msg"]
                 raise InputError(
-                    f'{file} in {self.path} is not {{"labels": [[file name, 25 numbers], ...]}}'
-                    + (f": see label {place}." if place else ".")
+                    f'{file} in {self.path} is not {{"labels": [[name, 25 numbers], ...]}}: {cause}.'
                 ) from error
             found |= {_beside(file, name): camera for name, camera in dict(labels or {}).items()}
         if found and (lacking := [name for name in self.pictures if _plain(name) not in found]):
@@ -75,7 +76,7 @@ class Collection:
 
     def details(self, group: str = "") -> dict[str, Row]:
         """Each picture's captions, one a line, and its value in the column `group`."""
-        column, rows = group.strip().lower(), dict[str, list[dict[str, str]]]()
+        column, rows = "_".join(group.lower().split()), dict[str, list[dict[str, str]]]()
         for file in self._named(METADATA):
             fields = ("file_name", "text", "caption", column or "text")
             for row in read_table(text_lines(self._read(file), file), file, fields, dict):

@@ -72,8 +72,12 @@ def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
         writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
 
 
+def _heading(cell: str) -> str:
+    return "_".join(cell.lower().split())
+
+
 def _names(line: str, separator: str) -> list[str]:
-    return [cell.strip().strip('"').strip().lower() for cell in line.split(separator)]
+    return [_heading(cell.strip().strip('"')) for cell in line.split(separator)]
 
 
 def _separator(line: str, key: str) -> str:
@@ -83,7 +87,7 @@ def _separator(line: str, key: str) -> str:
 
 def _columns(name: object, header: list[str], fields: Collection[str]) -> list[str]:
     """Other columns, such as notes, are ignored unless they look like a slip."""
-    columns = [cell.strip().lower() for cell in header]
+    columns = list(map(_heading, header))
     for column in columns:
         if column in fields and columns.count(column) > 1:
             raise InputError(f"{name} has two columns headed {column!r}.")

@@ -36,10 +36,10 @@ def report(
     prompt: str,
     texts: list[str],
     settings: dict[str, Any],
+    metrics: Figures,
     targets: Output | None,
     adapted: Output,
     results: Output,
-    evaluation: Output,
 ) -> Figures:
     """Writes report.html: before and after, targets, curves, metrics, settings, licences and a mesh that turns."""
     shown = {
@@ -56,10 +56,10 @@ def report(
         texts=texts,
         pictures=[(title, note, inline(job.store.read(file))) for title, (note, file) in shown.items() if file],
         viewer=mesh and scene_to_html(trimesh.load_scene(io.BytesIO(job.store.read(mesh)), "glb")) + TRUE_COLOURS,
-        problems=[*evaluation.figures["problems"], *results.figures["problems"]],
-        metrics={name: value for name, value in evaluation.figures.items() if isinstance(value, int | float)},
+        problems=[*metrics["problems"], *results.figures["problems"]],
+        metrics={name: value for name, value in metrics.items() if isinstance(value, int | float)},
         meanings=MEANINGS,
-        licences=sorted({*results.licences, *evaluation.licences}),
-        settings=settings | {"evaluation protocol": evaluation.figures["protocol"]},
+        licences=results.licences,
+        settings=settings | {"evaluation protocol": metrics["protocol"]},
     )
     return {}

@@ -3,12 +3,13 @@
 import io
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import trimesh
-from helpers import MINI, relative_error, true_heads
+from helpers import MINI, kernels_on, relative_error, true_heads
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
@@ -211,3 +212,25 @@ def test_training_from_a_folder_is_cached_names_unreadable_pictures_and_can_be_s
     assert podia.sample_cgnerf(first.model, tmp_path / "out", text="cat", seeds=[0])[0].exists()
     with pytest.raises(podia.InputError, match="not trained on the condition 'color'"):
         podia.sample_cgnerf(first.model, tmp_path / "out", image=data / "0.png")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [("encoder", "http://127.0.0.1:9/clip", "give it as --encoder"), ("digest", "0", "has changed")],
+)
+def test_a_model_gets_no_other_encoder_unasked(tmp_path, key, value, message):
+    record = json.loads((path := shutil.copytree(CGNERF / "mini", tmp_path / "model") / "cgnerf.json").read_text())
+    record["config"]["conditioning"][key] = value
+    path.write_text(json.dumps(record))
+    with pytest.raises(podia.InputError, match=message):
+        podia.sample_cgnerf(path.parent, tmp_path, text="cat")
+
+
+def test_the_blending_kernel_serves_this_generator_too():
+    results = []
+    for enabled in (True, False):
+        trainer = small_trainer()
+        with kernels_on(enabled):
+            (loss := trainer.generator_losses(trainer.draw())["diversity"]).backward()
+        results.append((loss, trainer.generator.siren[0].weight.grad))
+    assert all(relative_error(*pair) < 1e-3 for pair in zip(*results, strict=True))

@@ -1,6 +1,7 @@
 """The command line. Results go to stdout and progress to stderr."""
 
 import ctypes
+import io
 import logging
 import platform
 import sys
@@ -30,6 +31,8 @@ def _keep_freed_memory() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     _keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt that the terminal cannot show must not fail a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = StderrHandler()
     handler.addFilter(logging.Filter("podia"))  # Prefect's own log goes to its UI
     logging.basicConfig(format="%(message)s", handlers=[handler])
