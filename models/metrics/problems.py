@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 LEAST_DIVERSITY = 0.05  # of the source's
-MOST_FLATNESS = 0.9
+MOST_FLATNESS = 0.8
 MOST_YAW_ERROR = 0.8  # of the error that always facing front would make
 LEAST_TEXT_GAIN = 0.01
 
