@@ -15,7 +15,7 @@ from podia.storage.manifest import Manifest
 from podia.storage.store import scratch_folder
 
 SHORT = "render.count=220 pairs.count=8 ppd.epochs=2 synthesize.count=120 synthesize.sampling.steps=4 finetune.kimg=0.2"
-SHORT += " export.seeds=[0] export.frames=4"
+SHORT += " export.seeds=[0] export.frames=4 evaluate.count=8 evaluate.probe=4 evaluate.shapes=1"
 # So short a run would otherwise end before its first checkpoint.
 PODIA = "import sys, podia.cli, podia.models.training as t; t.CHECKPOINT_SECONDS = 0.5; sys.exit(podia.cli.main())"
 

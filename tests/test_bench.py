@@ -38,7 +38,7 @@ def test_every_row_runs_and_the_prompt_adds_what_was_left_out(little_work, monke
     assert [key for key in rows.KEYS if results[key] is None] == ["finetune_peak_gib"]
     assert len([key for key in results if key.endswith("_diffusers")]) == 4 and results["cgnerf_s_per_step_plain"]
     assert printed.err.count("ppd: cached") == printed.err.count("export: done") == 2
-    left_out = 598 * results["translate_s_per_image"] + 11.996 * results["finetune_s_per_kimg"]
+    left_out = 598 * results["translate_s_per_image"] + 29.996 * results["finetune_s_per_kimg"]
     assert 60 * results["prompt_minutes"] >= 0.999 * (results["short_prompt_s"] + left_out)
 
 

@@ -90,7 +90,7 @@ def test_kill_9_in_mid_write_in_every_stage(unbroken, tmp_path, monkeypatch, cap
         finished = [stage.name for stage in run.stages if stage.status == "finished"]
         assert (run.status, finished) == ("unfinished", STAGES[: STAGES.index(victim.split("/")[1])])
     (result,) = podia.resume(store=tmp_path)
-    assert [stage.status for stage in result.stages] == ["cached"] * 6 + ["ran"]
+    assert [stage.status for stage in result.stages] == ["cached"] * 6 + ["ran"] * 3
     assert digests(tmp_path) == digests(unbroken)
     assert podia.resume(store=tmp_path) == []
     assert podia.prune(tmp_path) and not list(tmp_path.rglob(".partial-*"))

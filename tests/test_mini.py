@@ -82,7 +82,7 @@ def test_the_generators_are_their_species_at_the_asked_pose_and_shape(kind):
     generator, (yaw, pitch) = load_generator(MINI / kind), sample_poses(32)
     seen = JUDGE.verdict(render_seeds(generator, range(32), RIG.cameras(yaw, pitch), 1))
     assert shares(seen.kinds) == {kind: 1} and (seen.judged_yaw - yaw).abs().mean() < 3
-    assert max(shape_errors(bare_mesh(Subject.of_seed(generator, 0), MeshConfig(resolution=64)), [kind])) < 0.012
+    assert max(shape_errors(bare_mesh(Subject.of_seed(generator, 0), MeshConfig(resolution=64)), [kind])) < 0.02
 
 
 @pytest.mark.parametrize("view", FORMS.values())

@@ -53,7 +53,7 @@ def test_a_batch_goes_on_after_a_failure_and_keeps_prompts_as_text(store, tmp_pa
     assert main([*command, "--dry-run"]) == 1
     foreseen = capsys.readouterr().out.splitlines()
     assert "failed: These models know nothing" in foreseen[0] and foreseen[1].endswith("  cached")
-    assert "would run synthesize, finetune, export, about 0:00:" in foreseen[2]
+    assert "would run synthesize, finetune, export, evaluate, report, about 0:00:" in foreseen[2]
     assert foreseen[-1].startswith("Runs: 7, failed: 1, about 0:")
 
     assert main([*command, "--preview", "--json", f"--out={tmp_path / 'out'}"]) == 1
@@ -168,7 +168,7 @@ def test_s3_with_an_outage_then_an_empty_database_then_the_ui(tmp_path):
             (moto := ThreadedMotoServer("127.0.0.1", port, verbose=False)).start()
             assert process.wait() == 0, log.read_text()
         again = subprocess.run(line, env=second, capture_output=True, text=True, check=True)
-        assert [stage["status"] for stage in json.loads(again.stdout)["stages"]] == ["cached"] * 7
+        assert [stage["status"] for stage in json.loads(again.stdout)["stages"]] == ["cached"] * 9
         records = b"".join(s3.cat(s3.glob("bucket/store/**/*.json")).values()).decode()
     finally:
         moto.stop()
@@ -177,9 +177,11 @@ def test_s3_with_an_outage_then_an_empty_database_then_the_ui(tmp_path):
     with started(podia_line("ui", "--port", ui_port, "--no-browser"), second, tmp_path / "ui"):
         tasks = wait_for(lambda: api(f"{url}/api", "task_runs/filter"))
         artifacts, logs = (api(f"{url}/api", f"{kind}/filter") for kind in ("artifacts", "logs"))
-        assert [task["state_name"] for task in tasks] == ["Cached"] * 7
+        assert [task["state_name"] for task in tasks] == ["Cached"] * 9
         assert SECRET not in log.read_text() + again.stderr + records + json.dumps([artifacts, logs])
-        assert pictures_shown(url, artifacts, tmp_path) == dict.fromkeys(STAGES, 1) | {
+        assert pictures_shown(url, [x for x in artifacts if x["key"] != "report"], tmp_path) == dict.fromkeys(
+            STAGES[:-1], 1
+        ) | {
             "ppd": 2,
             "finetune": 3,
             "export": 2,
@@ -269,10 +271,10 @@ def test_a_worker_runs_a_schedule_and_retries_from_the_failed_stage(store, tmp_p
             wait_for(lambda: states(url) == [("a pig", "Completed")], pause=1)
             tasks = wait_for(
                 lambda: (
-                    [t for t in api(url, "task_runs/filter") if t["name"] == "export" and t["end_time"]]
+                    [t for t in api(url, "task_runs/filter") if t["name"] == "report" and t["end_time"]]
                     and api(url, "task_runs/filter", sort="EXPECTED_START_TIME_ASC")
                 )
             )
     assert [task["state_name"] for task in tasks] == ["Cached"] * 4 + ["Completed", "Failed"] + ["Cached"] * 5 + [
         "Completed"
-    ] * 2
+    ] * 4

@@ -51,7 +51,7 @@ def test_prune_removes_only_what_nothing_needs(store):
     for path in (partial, *own):
         store.fs.makedirs(store.locate(path).rpartition("/")[0], exist_ok=True)
         store.fs.pipe_file(store.locate(path), b"abc")
-    Request(prompt="a horse").record(store)
+    Request(prompt="a horse").record(store, ["render"])
 
     before = store.sizes()
     foreseen = podia.prune(store.uri(), dry_run=True)
@@ -144,7 +144,7 @@ def test_only_passing_errors_are_retried(error, calls, raised, monkeypatch):
 def test_a_run_record_holds_no_credentials_and_no_machine(store):
     models = {"models.source": "https://me:hunter2@host/a.pkl?token=hunter2#sha256=ab"}
     request = Request(prompt="a horse", settings=models | {"scale.ranks": 2, "batch.render": 1})
-    request.record(store)
+    request.record(store, ["render"])
     (record,) = records(store)
     assert record.request["settings"] == {"models": {"source": "https://host/a.pkl#sha256=ab"}}
     assert record.id == Request(prompt="a horse", settings=models).id == Request(**record.request).id
