@@ -52,7 +52,7 @@ def test_a_batch_goes_on_after_a_failure_and_keeps_prompts_as_text(store, tmp_pa
     command = ["batch", str(tmp_path / "list.txt"), "--preset=mini", f"--store={store}", *set_options(QUICK)]
     assert main([*command, "--dry-run"]) == 1
     foreseen = capsys.readouterr().out.splitlines()
-    assert "failed: These models know nothing" in foreseen[0] and foreseen[1].endswith("  cached")
+    assert "failed: These models know nothing" in foreseen[0] and "  would run report" in foreseen[1]
     assert "would run synthesize, finetune, export, evaluate, report, about 0:00:" in foreseen[2]
     assert foreseen[-1].startswith("Runs: 7, failed: 1, about 0:")
 
