@@ -100,7 +100,8 @@ def locate_pictures(location: str, store: Store) -> Model | Output:
     if uri.startswith(inside):
         addresses = {uri.removeprefix(inside)}
     else:
-        runs = [run.stages for run in records(store) if location in (run.id, run.prompt)]
+        named = [run for run in records(store) if location in (run.id, run.prompt)]
+        runs = [run.stages for run in named if location == run.id or not run.request["preview"]]
         addresses = {next((run[name] or "" for name in WITH_PICTURES if name in run), "") for run in runs}
     manifests = [
         found for address in addresses if address.startswith(WITH_PICTURES) and (found := store.manifest(address))
