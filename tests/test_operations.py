@@ -248,10 +248,6 @@ def test_a_worker_runs_a_schedule_and_retries_from_the_failed_stage(store, tmp_p
     client_env = env | {"PREFECT_API_URL": url, "PREFECT_WORKER_QUERY_SECONDS": "1"}
     project = yaml.safe_load((Path(__file__).parents[1] / "prefect.yaml").read_text())
     project["deployments"][1]["parameters"] |= {"prompt": "a pig", "settings": QUICK, "store": str(store)}
-    project["deployments"][1]["schedules"] = [
-        {"rrule": f"DTSTART:{time.strftime('%Y%m%dT%H%M%S', time.gmtime(time.time() + 45))}\nRRULE:FREQ=DAILY;COUNT=1"}
-    ]
-    (tmp_path / "prefect.yaml").write_text(yaml.safe_dump(project))
     shutil.rmtree(blocker)
     blocker.write_text("a file where a folder must go")
 
@@ -263,6 +259,9 @@ def test_a_worker_runs_a_schedule_and_retries_from_the_failed_stage(store, tmp_p
     with started(podia_line("ui", "--port", port, "--no-browser"), env, tmp_path / "server"):
         template = ProcessWorker.get_default_base_job_template()
         wait_for(lambda: api(url, "work_pools/", name="podia", type="process", base_job_template=template))
+        start = time.strftime("%Y%m%dT%H%M%S", time.gmtime(time.time() + 35))  # only now, however long the server took
+        project["deployments"][1]["schedules"] = [{"rrule": f"DTSTART:{start}\nRRULE:FREQ=DAILY;COUNT=1"}]
+        (tmp_path / "prefect.yaml").write_text(yaml.safe_dump(project))
         prefect("deploy", "--all")
         with started([BIN / "prefect", "worker", "start", "--pool=podia"], client_env, tmp_path / "worker"):
             wait_for(lambda: states(url) == [("a pig", "Failed")], pause=1)
