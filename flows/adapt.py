@@ -1,29 +1,20 @@
 """The flow that adapts a generator to a prompt."""
 
-from contextlib import suppress
 from typing import Any
 
 from prefect import flow
 
-from podia.errors import PodiaError
 from podia.flows.diagram import outline, stages
 from podia.flows.plan import Plan
 from podia.flows.planning import make_plan
 from podia.flows.request import Request
-from podia.storage.runs import note_failure
 from podia.storage.store import Store
 from podia.tasks.references import Output
 
 
 def recorded(plan: Plan) -> list[Output]:
-    """The stages, with the run and any failure noted in the store."""
-    plan.request.record(store := Store(plan.run.store), outline(plan.request))
-    try:
+    with plan.request.recording(Store(plan.run.store), outline(plan.request)):
         return stages(plan)
-    except Exception as error:
-        with suppress(Exception):  # the store may be what failed
-            note_failure(store, plan.run.id, str(error) if isinstance(error, PodiaError) else type(error).__name__)
-        raise
 
 
 adapt_planned = flow(name="adapt", flow_run_name="{plan.request.prompt}", persist_result=False)(recorded)

@@ -7,7 +7,7 @@ from podia.flows.request import Request
 from podia.tasks.evaluate import evaluate
 from podia.tasks.export import export
 from podia.tasks.finetune import finetune
-from podia.tasks.references import Model, Output, Run
+from podia.tasks.references import OUTLINE, Model, Output
 from podia.tasks.report import report
 from podia.tasks.stage import collected
 
@@ -52,7 +52,5 @@ def outline(request: Request) -> dict[str, list[str]]:
         )
     if recipe.method not in BY_TARGETS and (request.preview or recipe.instance.pick):
         raise InputError(f"The method {recipe.method} makes no targets, so it has no preview and no instance to pick.")
-    plan = Plan(
-        request=request, texts=request.texts(), recipe=recipe, run=Run(store="", device=""), dataset=stand_in("")
-    )
+    plan = Plan(request=request, texts=request.texts(), recipe=recipe, run=OUTLINE, dataset=stand_in(""))
     return {output.name: output.figures["models"] for output in stages(plan)}

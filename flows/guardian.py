@@ -30,10 +30,9 @@ def guard(process: str, *server_command: str) -> None:
         for line in sys.stdin:
             (unfinished.add if line[0] == "+" else unfinished.discard)(line[1:].strip())
         if unfinished:
-            _mark_crashed([*map(UUID, unfinished)])
-            for folder in (
-                () if psutil.pid_exists(int(process)) else Path(tempfile.gettempdir()).glob(f"podia-{process}-*")
-            ):
+            _end_runs(unfinished)
+        if unfinished and not psutil.pid_exists(int(process)):
+            for folder in Path(tempfile.gettempdir()).glob(f"podia-{process}-*"):
                 shutil.rmtree(folder, ignore_errors=True)
     finally:
         if server:
@@ -42,37 +41,31 @@ def guard(process: str, *server_command: str) -> None:
             server.kill()
 
 
-def _mark_crashed(ids: list[UUID]) -> None:
-    from prefect import get_client
-    from prefect.client.schemas.filters import FlowRunFilter
-    from prefect.states import Crashed
+def _end_runs(ids: set[str]) -> None:
+    from podia.tasks.crashes import mark_crashed, unended  # Prefect is slow to import, and seldom needed
 
-    message = "Its process was killed. `podia resume` goes on from the last shard or checkpoint."
-    going = {"state": {"type": {"any_": ["RUNNING", "PENDING"]}}}
-    with get_client(sync_client=True) as client:
-        for field in ("id", "deployment_id"):
-            for run in client.read_flow_runs(
-                flow_run_filter=FlowRunFilter.model_validate(going | {field: {"any_": ids}})
-            ):
-                for task in client.read_task_runs(
-                    flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [run.id]}})
-                ):
-                    if not (task.state and task.state.is_final()):
-                        client.set_task_run_state(task.id, Crashed(message=message), force=True)
-                client.set_flow_run_state(run.id, Crashed(message=message), force=True)
-                if field == "deployment_id":
-                    _stop_process_of(run.id)
+    for run in unended("id", ids) + unended("deployment_id", ids):
+        processes = _processes_of(run)
+        # Two servers on one database share deployments, and the other's runs are not ours to end.
+        if all(api == os.environ["PREFECT_API_URL"] for api in processes.values()):
+            mark_crashed(run, "Its process was killed. `podia resume` goes on from the last shard or checkpoint.")
+            _stop([*processes])
 
 
-def _stop_process_of(run: UUID) -> None:
-    """A served run has its own, which would keep its GPU with no server to report to. SIGTERM saves a checkpoint."""
-    everyone = psutil.process_iter(["environ"])
-    own = [each for each in everyone if (each.info["environ"] or {}).get("PREFECT__FLOW_RUN_ID") == str(run)]
+def _processes_of(run: UUID) -> dict[psutil.Process, str | None]:
+    """A served run has its own. With each comes the server that it reports to."""
+    everyone = {each: each.info["environ"] or {} for each in psutil.process_iter(["environ"])}
+    own = (each for each, variables in everyone.items() if variables.get("PREFECT__FLOW_RUN_ID") == str(run))
+    return {each: everyone[each].get("PREFECT_API_URL") for each in own}
+
+
+def _stop(processes: list[psutil.Process]) -> None:
+    """They would keep their GPU with no server to report to. SIGTERM saves a checkpoint."""
     for stop in (psutil.Process.terminate, psutil.Process.kill):
-        for process in own:
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 stop(process)
-        own = psutil.wait_procs(own, CHECKPOINT_SECONDS)[1]
+        processes = psutil.wait_procs(processes, CHECKPOINT_SECONDS)[1]
 
 
 if __name__ == "__main__":

@@ -39,18 +39,15 @@ def make_plan(
     recipe, texts, stages = request.recipe(), request.texts(), outline(request)
     if "synthesize" in stages and (count := recipe.translation[1].count) < len(texts):
         raise InputError(f"{recipe.translation[0]}.count is {count}, too few for {len(texts)} subclasses. Raise it.")
-    if (
-        isinstance(getattr(recipe, recipe.method, None), NadaConfig)
-        and (caption := recipe.pairs.source.caption) in texts
-    ):
+    caption = recipe.pairs.source.caption
+    if isinstance(getattr(recipe, recipe.method, None), NadaConfig) and caption in texts:
         raise InputError(f"This method follows the direction from {caption!r} to the prompt, so they must differ.")
     chosen = choose_device(device) if dry_run else require_gpu(recipe.needs_gpu, device)
     _check_scale(recipe, chosen)
     if request.preview:
         recipe = request.changed({f"{recipe.translation[0]}.count": min(SHOWN, recipe.translation[1].count)}).recipe()
-    run = make_run(store, chosen, force, stages, dry_run).model_copy(
-        update={"id": request.id, "scale": recipe.scale, "batch": recipe.batch}
-    )
+    run = make_run(store, chosen, dry_run).forcing(force, stages)
+    run = run.model_copy(update={"id": request.id, "scale": recipe.scale, "batch": recipe.batch})
     given = {"dataset": _labelled_pictures(recipe.dataset, Store(run.store))} if recipe.dataset else {}
     roles = {role for used in stages.values() for role in used if role}
     models = resolve(recipe, roles, download=not dry_run)
@@ -59,13 +56,10 @@ def make_plan(
     return Plan(request=request, texts=texts, recipe=recipe, models=Models(**models), run=run, **given)
 
 
-def make_run(store: str, device: torch.device, force: Sequence[str], stages: Collection[str], dry_run: bool) -> Run:
-    if unknown := [name for name in force if name not in stages]:
-        raise InputError(f"There is no stage {unknown[0]!r} to force. Choose from: {', '.join(stages)}.")
-    store = _locate_store(store)
-    if not dry_run:
-        Store(store).require_writable()
-    return Run(store=store, device=str(device), force=tuple(force), dry_run=dry_run)
+def make_run(store: str, device: torch.device, dry_run: bool) -> Run:
+    where = Store(url := _locate_store(store))
+    (where.require_readable if dry_run else where.require_writable)()
+    return Run(store=url, device=str(device), dry_run=dry_run)
 
 
 def require_gpu(needed: bool, device: str | None) -> torch.device:
@@ -92,7 +86,7 @@ def _check_scale(recipe: Recipe, device: torch.device) -> None:
     if scale.scheduler and scale.workers == 1:
         raise InputError("scale.scheduler is set, so set scale.workers to the number of its workers to use.")
     if scale.workers > 1 and not find_spec("prefect_dask"):
-        raise InputError('scale.workers needs Dask. Install podia with its extra: pip install ".[dask]".')
+        raise InputError("scale.workers needs Dask: pip install prefect-dask.")
 
 
 def _locate_store(given: str) -> str:

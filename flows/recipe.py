@@ -76,11 +76,9 @@ class Recipe(Config):
     @property
     def translation(self) -> tuple[str, SynthesizeConfig]:
         """The table that decides this method's targets, and its name."""
-        return (
-            ("datid3d.synthesize", self.datid3d.synthesize)
-            if self.method == "datid3d"
-            else ("synthesize", self.synthesize)
-        )
+        if self.method == "datid3d":
+            return "datid3d.synthesize", self.datid3d.synthesize
+        return "synthesize", self.synthesize
 
     @model_validator(mode="after")
     def _has_enough_sources(self) -> Self:

@@ -5,7 +5,6 @@ The world has y up and faces look along +z. A camera has x right, y down and z f
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -60,15 +59,13 @@ def focal_from_fov(degrees: float) -> float:
     return 1 / (1.414 * math.tan(3.14159 * degrees / 360))
 
 
-def read_camera(path: Path) -> Tensor:
+def parse_camera(data: bytes, name: object) -> Tensor:
     """A camera [1, 25] from a JSON list. Real labels come as strings, and about 0.01 off orthonormal."""
     try:
-        numbers = TypeAdapter(list[FiniteFloat]).validate_json(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read the camera {path}: {error.strerror}.") from error
+        numbers = TypeAdapter(list[FiniteFloat]).validate_json(data.decode("utf-8-sig"))
     except ValueError as error:
-        raise InputError(f"{path} is not a JSON list of {CAMERA_SIZE} numbers in UTF-8.") from error
-    return require_camera(numbers, path)
+        raise InputError(f"{name} is not a JSON list of {CAMERA_SIZE} numbers in UTF-8.") from error
+    return require_camera(numbers, name)
 
 
 def require_camera(numbers: Sequence[float], name: object) -> Tensor:

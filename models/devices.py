@@ -31,11 +31,8 @@ def choose_device(name: str | None = None) -> torch.device:
 @cache
 def fast_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 on GPUs that have it, and float32 elsewhere. Its range is float32's, so nothing overflows."""
-    return (
-        torch.bfloat16
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        else torch.float32
-    )
+    has_it = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if has_it else torch.float32
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from podia.config import Config
 from podia.errors import InputError
 from podia.models.cgnerf.discriminator import Critic, CriticConfig
 from podia.models.cgnerf.generator import CgNerf, CgNerfConfig
@@ -51,32 +52,30 @@ class Snapshot:
         """`plane_axes` is for NVIDIA's `fixed_triplanes` branch, whose files name a layout that they do not use."""
         with self._naming_faults():
             if self.path.is_dir():
-                settings, tensors = self._saved("generator")
-                config = GeneratorConfig.model_validate(settings)
+                config, tensors = self._saved("generator", GeneratorConfig)
             else:
-                config = nvidia.generator_config(self._pickled["G_ema"])
-                tensors = nvidia.weights(self._pickled["G_ema"])
+                config, tensors = (
+                    nvidia.generator_config(self._pickled["G_ema"]),
+                    nvidia.weights(self._pickled["G_ema"]),
+                )
             config = config.model_copy(update={"plane_axes": plane_axes or config.plane_axes})
-            return place(_assemble(Generator, config, tensors), device)
+            return _assemble(Generator, config, tensors, device)
 
     def discriminator(self, device: torch.device = CPU) -> Discriminator:
         with self._naming_faults():
             if self.path.is_dir():
-                settings, tensors = self._saved("discriminator")
-                config = DiscriminatorConfig.model_validate(settings)
+                config, tensors = self._saved("discriminator", DiscriminatorConfig)
             else:
                 config, tensors = nvidia.discriminator_config(self._pickled["D"]), nvidia.weights(self._pickled["D"])
-            return place(_assemble(Discriminator, config, tensors), device)
+            return _assemble(Discriminator, config, tensors, device)
 
     def cgnerf(self, device: torch.device = CPU) -> CgNerf:
         with self._naming_faults():
-            settings, tensors = self._saved("cgnerf")
-            return place(_assemble(CgNerf, CgNerfConfig.model_validate(settings), tensors), device)
+            return _assemble(CgNerf, *self._saved("cgnerf", CgNerfConfig), device)
 
     def critic(self, device: torch.device = CPU) -> Critic:
         with self._naming_faults():
-            settings, tensors = self._saved("critic")
-            return place(_assemble(Critic, CriticConfig.model_validate(settings), tensors), device)
+            return _assemble(Critic, *self._saved("critic", CriticConfig), device)
 
     @cached_property
     def _pickled(self) -> Any:
@@ -84,13 +83,13 @@ class Snapshot:
             raise InputError(f"it is larger than {MAX_PICKLE_BYTES >> 30} GiB, the limit for a pickle")
         return unpickle(self.path.read_bytes())
 
-    def _saved(self, name: str) -> tuple[Any, dict[str, Tensor]]:
+    def _saved(self, name: str, kind: type[Config]) -> tuple[Any, dict[str, Tensor]]:
         if not (self.path / f"{name}.json").exists():
             raise InputError(f"it holds no {name}.json")
         record = json.loads((self.path / f"{name}.json").read_bytes())
         if record["format"] != FORMAT:
             raise InputError(f"it has format {record['format']}, which needs a newer podia")
-        return record["config"], load_file(self.path / f"{name}.safetensors")
+        return kind.model_validate(record["config"]), load_file(self.path / f"{name}.safetensors")
 
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -107,7 +106,7 @@ class Snapshot:
             raise InputError(f"Cannot load {self.path}: it is not an EG3D model ({error}).") from error
 
 
-def _assemble(network_class: type[Network], config: Any, tensors: dict[str, Tensor]) -> Network:
+def _assemble(network_class: type[Network], config: Any, tensors: dict[str, Tensor], device: torch.device) -> Network:
     with torch.device("meta"):
         network = network_class(config)
     expected = network.state_dict()
@@ -121,4 +120,4 @@ def _assemble(network_class: type[Network], config: Any, tensors: dict[str, Tens
     network.load_state_dict(
         {name: tensor.to(torch.float32, copy=True) for name, tensor in tensors.items()}, assign=True
     )
-    return network.eval().requires_grad_(False)
+    return place(network, device).eval().requires_grad_(False)

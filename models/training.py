@@ -92,13 +92,9 @@ def _record(unread: list[tuple[str, Tensor]], history: History, step: int) -> No
 def save_checkpoint(path: Path, parts: Parts, step: int, history: History) -> None:
     tensors = {f"history/{name}": torch.tensor(values, dtype=torch.float64) for name, values in history.items()}
     for part_name, part in parts.items():
-        state = (
-            part.state_dict()
-            if isinstance(part, nn.Module)
-            else {
-                f"{i}.{name}": value for i, slots in part.state_dict()["state"].items() for name, value in slots.items()
-            }
-        )
+        state = part.state_dict()
+        if isinstance(part, Optimizer):
+            state = {f"{i}.{name}": value for i, slots in state["state"].items() for name, value in slots.items()}
         tensors |= {f"{part_name}/{name}": value.contiguous().cpu() for name, value in state.items()}
     save_file(tensors, path, {"format": CHECKPOINT_FORMAT, "step": str(step)})
 

@@ -75,9 +75,8 @@ def grid(cells: Sequence[Sequence[Image]], tile: int) -> Image:
     """Cells side by side, in rows that make the whole about as wide as it is high."""
     across = math.ceil(math.sqrt(len(cells) / len(cells[0])))
     rows = [[*chain(*cells[start : start + across])] for start in range(0, len(cells), across)]
-    return contact_sheet(
-        rows, min(tile, LARGEST_SIDE // max(len(rows), len(rows[0]))) // 2 * 2
-    )  # H.264 needs even sides
+    fitting = min(tile, LARGEST_SIDE // max(len(rows), len(rows[0])))
+    return contact_sheet(rows, fitting // 2 * 2)  # H.264 needs even sides
 
 
 def write_video(frames: Iterable[Image], path: Path, fps: float) -> None:

@@ -1,5 +1,7 @@
 """Turn a text prompt into a 3D generator, with images, videos and meshes."""
 
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -38,10 +40,21 @@ __all__ = [
 ]  # fmt: skip
 
 
+def _spinner() -> AbstractContextManager[object]:
+    """On a terminal, for the seconds that PyTorch and Prefect take to import."""
+    if "torch" in sys.modules or not (sys.stderr and sys.stderr.isatty()):
+        return nullcontext()
+    from rich import console, live, spinner
+
+    shown, stderr = spinner.Spinner("dots", "Loading"), console.Console(stderr=True)
+    return live.Live(shown, console=stderr, transient=True, redirect_stdout=False, redirect_stderr=False)
+
+
 def __getattr__(name: str) -> Any:
     """Imports each part on first use, so that `podia --help` is instant and `podia runs` needs no torch."""
     for module, names in _MODULES.items():
         if name in names:
             import_module("podia.tasks")  # turns Prefect's telemetry off before anything imports it
-            return getattr(import_module(f"podia.{module}"), name)
+            with _spinner():
+                return getattr(import_module(f"podia.{module}"), name)
     raise AttributeError(f"module 'podia' has no attribute {name!r}")

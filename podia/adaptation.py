@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel
-
-from podia.errors import InputError, PodiaError
+from podia.errors import InputError
 from podia.flows.adapt import adapt_planned
 from podia.flows.diagram import stages
 from podia.flows.plan import Plan
@@ -15,37 +13,22 @@ from podia.flows.request import Request
 from podia.flows.runtime import run_flow
 from podia.places import Place, local_folder
 from podia.presets import read_changes
+from podia.results import Outcome, deliver, stages_of
 from podia.storage.manifest import Figures, File
 from podia.storage.store import Store
 from podia.tasks.progress import log
 from podia.tasks.references import PREVIEW, Output
 
 
-class Stage(BaseModel):
-    name: str
-    status: Literal["ran", "cached", "pending"]
-    uri: str | None
-    seconds: float | None  # of a pending stage, an estimate if the store holds one like it
-    figures: Figures
-
-
-class Adaptation(BaseModel):
-    """Where the results are: in `out` if it was given, and otherwise in the store."""
-
-    prompt: str
+class Adaptation(Outcome):
     method: str | None = None
-    run: str | None = None
-    error: str | None = None  # only in a batch, where a failure raises nothing
     texts: list[str] = []
-    stages: list[Stage] = []
-    preview: str | None = None
     generator: str | None = None
     contact_sheet: str | None = None
     turntable: str | None = None
     meshes: list[str] = []
     report: str | None = None
     metrics: Figures = {}
-    licences: list[str] = []
 
 
 def adapt(
@@ -83,17 +66,8 @@ def adapt(
 
 def changes_of(config: Place | None, settings: Mapping[str, Any] | None, method: str | None) -> dict[str, Any]:
     """The default method is left out, so that naming it asks for the same run."""
-    changes = read_changes(
-        Path(config) if config else None, {**(settings or {}), **({"method": method.lower()} if method else {})}
-    )
+    changes = read_changes(config, {**(settings or {}), **({"method": method.lower()} if method else {})})
     return {key: value for key, value in changes.items() if (key, value) != ("method", "podia")}
-
-
-def message_of(error: Exception) -> str:
-    """Logs a failure that is not to stop the runs after it."""
-    message = str(error) if isinstance(error, PodiaError) else f"{type(error).__name__}: {error}"
-    log.error("Failed: %s", message, exc_info=not isinstance(error, PodiaError))
-    return message
 
 
 def outputs_of(plan: Plan) -> list[Output]:
@@ -126,9 +100,9 @@ def describe(plan: Plan, outputs: Sequence[Output], out: Path | None) -> Adaptat
         method=plan.recipe.method,
         run=plan.request.id,
         texts=plan.texts,
-        stages=[Stage.model_validate(output, from_attributes=True) for output in outputs],
+        stages=stages_of(outputs),
         preview=places.get(PREVIEW),
-        generator=places["generator/generator.json"].removesuffix("generator.json")[:-1] if adapted else None,
+        generator=places.get("generator"),
         contact_sheet=places.get("contact-sheet.png"),
         turntable=places.get("turntable.gif"),
         meshes=[place for name, place in places.items() if name.endswith(".glb")],
@@ -136,10 +110,3 @@ def describe(plan: Plan, outputs: Sequence[Output], out: Path | None) -> Adaptat
         metrics=finished["evaluate"].figures if "evaluate" in finished else {},
         licences=list((adapted or outputs[-1]).licences),
     )
-
-
-def deliver(files: Mapping[str, File], store: Store, out: Path | None) -> dict[str, str]:
-    """Copies files to `out`, if there is one, and says where each is."""
-    if out:
-        store.download(files, out)
-    return {name: str(out / name) if out else store.uri(file.path) for name, file in files.items()}

@@ -1,24 +1,33 @@
 """Many prompts: one after another, resumed from the store, or served on their schedules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from podia.adaptation import Adaptation, changes_of, fulfil, message_of
+from podia import adaptation, conditioned
+from podia.adaptation import Adaptation, changes_of
 from podia.errors import InputError
+from podia.flows.cgnerf import CgNerfRequest
 from podia.flows.deployments import serve_requests
 from podia.flows.diagram import outline
 from podia.flows.planning import make_plan
-from podia.flows.request import Request
+from podia.flows.request import AnyRequest, Request
 from podia.flows.server import prefect_server
 from podia.places import Place, local_folder
 from podia.prompt_lists import Entry, read_prompt_list
+from podia.results import Outcome, message_of
+from podia.storage.heartbeats import settle
 from podia.storage.keys import slug
-from podia.storage.runs import records, summaries
-from podia.storage.store import Store, store_url
+from podia.storage.runs import RunRecord, records, summaries
+from podia.storage.store import Store, readable_store, store_url
 from podia.tasks.progress import log
 
+# For each flow: its request, what fulfils one, and what that gives.
+_FLOWS: dict[str, tuple[type[AnyRequest], Callable[..., Any], type[Outcome]]] = {
+    "adapt": (Request, adaptation.fulfil, Adaptation),
+    "cgnerf": (CgNerfRequest, conditioned.fulfil, conditioned.CgNerfTraining),
+}
 Settings = Mapping[str, Any] | None
 
 
@@ -52,16 +61,24 @@ def resume(
     device: str | None = None,
     dry_run: bool = False,
     out: Place | None = None,
-) -> list[Adaptation]:
+) -> list[Adaptation | conditioned.CgNerfTraining]:
     """Goes on with the run whose id or prompt is given, or with every run in the store that stopped unfinished."""
-    where = Store(url := store_url(store))
-    if run is None:
-        stopped = {found.id for found in summaries(where) if found.status in ("failed", "unfinished")}
-        chosen = [found for found in records(where) if found.id in stopped]
-    elif not (chosen := [found for found in records(where) if run in (found.id, found.prompt)]):
+    where = readable_store(store)
+    chosen = _stopped(where) if run is None else [found for found in records(where) if run in (found.id, found.prompt)]
+    if run is not None and not chosen:
         raise InputError(f"There is no run {run!r} in {where.uri()}. `podia runs` lists them.")
-    requests = [Request.model_validate(found.request).changed(settings) for found in chosen]
-    return _fulfil_all(requests, url, device, dry_run, out)
+    if not chosen:
+        log.info("No run in %s has stopped unfinished.", where.uri())
+    requests = [_FLOWS[found.flow][0].model_validate(found.request).changed(settings) for found in chosen]
+    return _fulfil_all(requests, store_url(store), device, dry_run, out)
+
+
+def _stopped(store: Store) -> list[RunRecord]:
+    settle(store)
+    statuses = {found.id: found.status for found in summaries(store)}
+    if live := [run for run, status in statuses.items() if status == "running"]:
+        log.info("Still running elsewhere: %s", ", ".join(live))
+    return [found for found in records(store) if statuses.get(found.id) in ("failed", "unfinished")]
 
 
 def serve(
@@ -85,6 +102,8 @@ def serve(
     for request, _ in listed:
         request.texts()  # a wrong one would otherwise be found only when its time came
     with prefect_server(port) as server:
+        for request in (request for request, cron in listed if not cron):
+            request.record(Store(url), outline(request))  # so that `resume` also finds those that never started
         log.info("The UI is at %s", server.ui)
         serve_requests(server, general, listed, {"store": url, "device": device or ""})
 
@@ -110,19 +129,20 @@ def _is_sayable(request: Request) -> bool:
 
 
 def _fulfil_all(
-    requests: Sequence[Request], store: str, device: str | None, dry_run: bool, out: Place | None
-) -> list[Adaptation]:
+    requests: Sequence[AnyRequest], store: str, device: str | None, dry_run: bool, out: Place | None
+) -> list[Any]:
     folder, results = local_folder(out) if out and not dry_run else None, []
     with nullcontext() if dry_run or not requests else prefect_server():
         for number, request in enumerate(requests, 1):
-            log.info("Prompt %d of %d", number, len(requests))
+            log.info("Run %d of %d: %r", number, len(requests), request.prompt)
+            _, fulfil, outcome = _FLOWS[request.flow]
             try:
                 results.append(fulfil(request, store, device, (), dry_run, folder and folder / _folder_name(request)))
             except Exception as error:
-                results.append(Adaptation(prompt=request.prompt, error=message_of(error)))
+                results.append(outcome(prompt=request.prompt, error=message_of(error)))
     return results
 
 
-def _folder_name(request: Request) -> str:
+def _folder_name(request: AnyRequest) -> str:
     """The same in a batch and in its resumption, and safe whatever the prompt holds."""
     return f"{slug(request.prompt)}-{request.id}".lstrip("-")

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from podia.adaptation import Adaptation, changes_of, deliver, describe, message_of, outputs_of
+from podia.adaptation import Adaptation, changes_of, describe, outputs_of
 from podia.errors import InputError
 from podia.flows.compare import compare_evaluations
 from podia.flows.diagram import outline
@@ -17,6 +17,7 @@ from podia.flows.request import SHARED_STAGES, Request
 from podia.flows.runtime import run_flow
 from podia.flows.server import prefect_server
 from podia.places import Place, local_folder
+from podia.results import deliver, message_of
 from podia.storage.store import Store
 from podia.storage.votes import average_votes
 from podia.tasks.progress import log

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def doctor(
     device: str | None = None,
 ) -> list[Check]:
     """Checks the device, the store, the Prefect server and every model of a preset."""
-    recipe = presets.validate(Recipe, presets.read_settings(preset, Path(config) if config else None, settings))
+    recipe = presets.validate(Recipe, presets.read_settings(preset, config, settings))
     checks: dict[str, Callable[[], str]] = {
         "device": partial(_device, recipe, device),
         "store": partial(_store, store),

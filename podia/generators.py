@@ -10,7 +10,7 @@ from torch import Tensor
 
 from podia import presets
 from podia.errors import InputError
-from podia.models.cameras import read_camera
+from podia.models.cameras import parse_camera
 from podia.models.cgnerf.generator import CgNerf
 from podia.models.devices import choose_device
 from podia.models.eg3d.decode import PlaneAxes
@@ -22,9 +22,11 @@ from podia.models.volume import SURFACE_DENSITY
 from podia.places import Place, local_folder
 from podia.storage.background import Background
 from podia.storage.sources import fetch
+from podia.storage.tables import read_file
 from podia.tasks.progress import progress
 
 PNG_WRITERS = 8
+MAX_CAMERA_BYTES = 2**20
 MAX_GRID_SEEDS, MAX_MORPHED_SEEDS = 64, 1000
 
 
@@ -56,10 +58,10 @@ def render(
     if not (math.isfinite(yaw) and abs(pitch) < 90):
         raise InputError(f"The yaw must be finite and the pitch between -90 and 90 degrees, not {yaw} and {pitch}.")
     network = _ready(generator, seeds, truncation)
-    view = require_in_view(network, read_camera(Path(camera))) if camera else network.config.rig.cameras(yaw, pitch)
+    view = require_in_view(network, read_camera(camera)) if camera else network.config.rig.cameras(yaw, pitch)
     if condition and isinstance(network, CgNerf):
         raise InputError("A CG-NeRF's mapping networks take no camera. Its condition comes from `podia cgnerf sample`.")
-    conditioning = read_camera(Path(condition)) if condition else None
+    conditioning = read_camera(condition) if condition else None
     paths = _seed_paths(seeds, out, "png")
     with progress("render", len(paths)) as report, Background(PNG_WRITERS) as writer:
         for done, (seed, path) in enumerate(paths.items()):
@@ -157,6 +159,10 @@ def _ready(generator: Generator3D | Place, seeds: Sequence[int], truncation: flo
     if not math.isfinite(truncation):
         raise InputError(f"The truncation must be a number, usually from 0 to 1, not {truncation}.")
     return generator if isinstance(generator, Generator3D) else load_generator(generator)
+
+
+def read_camera(file: Place) -> Tensor:
+    return parse_camera(read_file(Path(file), MAX_CAMERA_BYTES), file)
 
 
 def require_in_view(generator: Generator3D, camera: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from pydantic import BaseModel
 from safetensors.torch import save_file
 
@@ -13,8 +14,8 @@ from podia import presets
 from podia.errors import InputError
 from podia.flows.planning import resolve
 from podia.flows.recipe import Recipe
-from podia.generators import load_generator, require_in_view
-from podia.models.cameras import angles_of, read_camera
+from podia.generators import load_generator, read_camera, require_in_view
+from podia.models.cameras import angles_of
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.inversion import Inverter
 from podia.models.encoders import load_encoder
@@ -28,7 +29,6 @@ from podia.models.video import cell, grid, write_video
 from podia.models.views import Subject
 from podia.places import Place, local_folder
 from podia.storage import photos
-from podia.storage.tables import read_file
 from podia.tasks.progress import log, progress
 
 POOR_PSNR = 16.0
@@ -52,8 +52,8 @@ def invert(
     device: str | None = None,
 ) -> Inversion:
     """Finds an aligned photo's latent in the source generator, and shows that identity in the adapted one."""
-    whole = photos.read_photo(read_file(Path(photo), photos.MAX_BYTES), photo)
-    given = read_camera(Path(camera)) if camera else None
+    whole = photos.open_photo(Path(photo))
+    given = read_camera(camera) if camera else None
     adapted = generator if isinstance(generator, Generator3D) else load_generator(generator, device=device)
     recipe, original = _origin(adapted, source, settings)
     folder, size = local_folder(out), original.config.resolution
@@ -89,15 +89,13 @@ def _origin(adapted: Generator3D, source: Place | None, settings: Mapping[str, A
 
 
 def _save(
-    folder: Path, photo: Any, before: Subject, after: Subject, camera: torch.Tensor, recipe: Recipe
+    folder: Path, photo: Image, before: Subject, after: Subject, camera: torch.Tensor, recipe: Recipe
 ) -> list[Path]:
     names = ["sheet.png", "reconstruction.png", "adapted.png", "turntable.mp4", "camera.json", "latent.safetensors"]
     sheet, reconstruction, adapted, turntable, camera_file, latent = paths = [folder / name for name in names]
     rig, poses, tile = after.generator.config.rig, recipe.render.poses, max(128, photo.width)
-    seen, sides = (
-        [next(subject.pictures(camera)) for subject in (before, after)],
-        rig.cameras(poses.yaw * torch.tensor([-1.0, 1])),
-    )
+    seen = [next(subject.pictures(camera)) for subject in (before, after)]
+    sides = rig.cameras(poses.yaw * torch.tensor([-1.0, 1]))
     contact_sheet([[photo, *seen, *after.pictures(sides), *after.shapes(sides)]], tile).save(sheet)
     seen[0].save(reconstruction)
     seen[1].save(adapted)

@@ -1,5 +1,6 @@
 """Folders that users name."""
 
+import os
 from pathlib import Path
 
 from podia.errors import InputError
@@ -16,4 +17,6 @@ def local_folder(path: Place, make: bool = True) -> Path:
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {path}: {error.strerror}.") from error
+    if make and not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write to the folder {path}. Choose another.")
     return folder

@@ -44,9 +44,8 @@ def read_prompt_list(path: Path) -> list[Entry]:
 def _is_sure_header(lines: list[str], index: int) -> bool:
     """In a text file "prompt" could be one more word, unless it comes first and alone or beside another column."""
     names = headings(lines[index], "prompt")
-    return (names == ["prompt"] and not any(map(str.strip, lines[:index]))) or len(
-        Entry.model_fields.keys() & names
-    ) > 1
+    is_first_and_alone = names == ["prompt"] and not any(map(str.strip, lines[:index]))
+    return is_first_and_alone or len(Entry.model_fields.keys() & names) > 1
 
 
 def _entry(values: dict[str, str]) -> Entry:

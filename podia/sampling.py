@@ -20,7 +20,6 @@ from podia.models.views import Subject
 from podia.places import Place, local_folder
 from podia.presets.models import fetch_model
 from podia.storage import photos
-from podia.storage.tables import read_file
 from podia.tasks.progress import log, progress
 
 IN_A_SHEET, MAX_VIEWS = 8, 64
@@ -59,14 +58,8 @@ def sample_cgnerf(
         _of_text(generator, network, str(text)) if picture is None else _of_picture(generator, network, picture)
     )
     folder, z = local_folder(out), generator.latents(seeds)
-    paths = _write_seeds(
-        generator,
-        folder,
-        seeds,
-        _recombined(z[:1] if hold == "shape" else z, z[:1] if hold == "appearance" else z),
-        views,
-        yaw,
-    )
+    held = _recombined(z[:1] if hold == "shape" else z, z[:1] if hold == "appearance" else z)
+    paths = _write_seeds(generator, folder, seeds, held, views, yaw)
     few, front = z[:IN_A_SHEET], generator.config.rig.cameras()
     first, second = generator.styles(generator.latents([*seeds, (seeds[0] + 1) % 2**32][:2])).split(1)
     sheets = {
@@ -137,16 +130,15 @@ def _load(
     if found.digest != wanted.digest and not encoder:
         raise InputError(f"{location} has changed since the model was trained. Name the right one with --encoder.")
     network = load_encoder(found.path, generator.device)
-    if network.embed(torch.zeros(1, 3, 8, 8)).shape[1] != wanted.size or (
-        kind == "text" and not isinstance(network, Clip)
-    ):
+    reads_it = kind != "text" or isinstance(network, Clip)
+    if not reads_it or network.embed(torch.zeros(1, 3, 8, 8)).shape[1] != wanted.size:
         raise InputError(f"{location} is not the encoder that the model was trained with.")
     return generator, network
 
 
 def _read(generator: CgNerf, file: Place, kind: str) -> Tensor:
     """The picture [1, 3, R, R] in the form `kind`. A drawing, in dark or in light lines, is a sketch as it stands."""
-    photo = photos.square(photos.read_photo(read_file(Path(file), photos.MAX_BYTES), file), generator.config.resolution)
+    photo = photos.square(photos.open_photo(Path(file)), generator.config.resolution)
     image = from_bytes(stack_pictures([photo])).to(generator.device)
     for drawing in (image, -image) if kind == "sketch" else ():
         if conditions.is_drawing(drawing):
@@ -164,11 +156,8 @@ def _of_picture(generator: CgNerf, network: Encoder, picture: Tensor) -> Tensor:
 
 def _of_text(generator: CgNerf, network: Encoder, text: str) -> Tensor:
     assert isinstance(network, Clip)
-    known = (
-        presets.read_settings("mini")["prompts"]["vocabulary"]
-        if generator.config.conditioning.encoder == "mini"
-        else ()
-    )
+    is_minis = generator.config.conditioning.encoder == "mini"  # that CLIP has heard only a few words
+    known = presets.read_settings("mini")["prompts"]["vocabulary"] if is_minis else ()
     (text,) = PromptConfig(template="{}", vocabulary=known).texts(text)
     log.info("Text: %s", text)
     return network.embed_texts([text])

@@ -8,13 +8,14 @@ from podia.errors import InputError
 from podia.places import Place
 from podia.storage.background import in_threads
 from podia.storage.leftovers import leftovers
+from podia.storage.manifest import MANIFEST
 from podia.storage.runs import RunSummary, summaries
-from podia.storage.store import MANIFEST, Store, store_url
+from podia.storage.store import readable_store
 
 
 def runs(store: Place | None = None) -> list[RunSummary]:
     """The oldest first."""
-    return summaries(Store(store_url(store)))
+    return summaries(readable_store(store))
 
 
 def prune(store: Place | None = None, *, keep_days: float = 7, dry_run: bool = False) -> dict[str, int]:
@@ -24,7 +25,7 @@ def prune(store: Place | None = None, *, keep_days: float = 7, dry_run: bool = F
     """
     if not 0 <= keep_days < 10_000:
         raise InputError(f"keep_days must be from 0 to 9999, not {keep_days}.")
-    where = Store(store_url(store))
+    where = readable_store(store)
     found = leftovers(where, timedelta(days=keep_days))
     for manifests in () if dry_run else (True, False):  # those first, so that none is left listing missing files
         in_threads(where.remove, [path for path in found if path.endswith(f"/{MANIFEST}") == manifests])

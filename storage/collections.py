@@ -21,6 +21,7 @@ from podia.storage.shards import Row, encode_picture
 from podia.storage.tables import read_file, read_table, text_lines
 
 MAX_PICTURES = 100_000
+MAX_CAPTION_BYTES = 2**20
 LABELS, METADATA = "dataset.json", "metadata.csv"
 BY_FOLDER = "folder"  # as the name of a group column
 
@@ -89,7 +90,7 @@ class Collection:
 
     def _details(self, name: str, rows: list[dict[str, str]], column: str) -> Row:
         file = self.notes.get(posixpath.splitext(_plain(name))[0] + ".txt")
-        lines = text_lines(self._read(file), repr(file)) if file else []
+        lines = text_lines(self._read(file, MAX_CAPTION_BYTES), repr(file)) if file else []
         lines += [row[field] for row in rows for field in ("text", "caption") if field in row]
         folder = posixpath.dirname(name) if column == BY_FOLDER else ""
         group = next((row[column] for row in rows if column in row), folder)
@@ -104,11 +105,11 @@ class Collection:
     def _named(self, ending: str) -> list[str]:
         return [name for plain, name in self.notes.items() if posixpath.basename(plain) == ending]
 
-    def _read(self, name: str) -> bytes:
+    def _read(self, name: str, limit: int = photos.MAX_BYTES) -> bytes:
         if not self.archive:
-            return read_file(self.path / name, photos.MAX_BYTES)
-        if self.archive.getinfo(name).file_size > photos.MAX_BYTES:
-            raise InputError(f"{name!r} unpacks to more than {photos.MAX_BYTES >> 20} MiB, which is the limit.")
+            return read_file(self.path / name, limit)
+        if self.archive.getinfo(name).file_size > limit:
+            raise InputError(f"{name!r} unpacks to more than {limit >> 20} MiB, which is the limit.")
         try:
             return self.archive.read(name)
         except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:

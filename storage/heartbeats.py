@@ -21,6 +21,8 @@ BEAT_SECONDS = 15.0
 DEAD_SECONDS = 90.0  # long enough for a few lost beats, and for clocks that differ a little
 POLL_SECONDS = 2.0
 
+_log = logging.getLogger("podia")
+
 
 class Heartbeat(BaseModel):
     name: str
@@ -30,6 +32,7 @@ class Heartbeat(BaseModel):
     process: int
     started: float
     latest: float
+    flow_run: str | None = None  # Prefect's id
 
     @property
     def is_alive(self) -> bool:
@@ -50,22 +53,34 @@ def _runs(process: int) -> bool:
         return False
 
 
-def running(store: Store) -> list[Heartbeat]:
+def _beats(store: Store) -> list[Heartbeat]:
     """The earliest first."""
     beats = (store.record(path, Heartbeat) for path in store.children(FOLDER))
-    return sorted((beat for beat in beats if beat and beat.is_alive), key=lambda beat: (beat.started, beat.name))
+    return sorted(filter(None, beats), key=lambda beat: (beat.started, beat.name))
+
+
+def running(store: Store) -> list[Heartbeat]:
+    return [beat for beat in _beats(store) if beat.is_alive]
+
+
+def settle(store: Store) -> None:
+    """Waits until each stage on another machine has beaten again or gone stale. Until then a lost one looks alive."""
+    if doubtful := [beat for beat in running(store) if beat.machine != _machine()]:
+        _log.info("Checking whether the runs on other machines are alive, for up to %.0f s", DEAD_SECONDS)
+    while doubtful := [beat for beat in running(store) if beat in doubtful]:
+        time.sleep(POLL_SECONDS)
 
 
 @contextmanager
-def claim(store: Store, address: str, needs: Sequence[str] = ()) -> Iterator[None]:
+def claim(store: Store, address: str, needs: Sequence[str] = (), flow_run: str | None = None) -> Iterator[set[str]]:
     """Beats for the block, which starts once no earlier run is making the same entry.
 
     That only saves work. Two runs that miss each other are kept apart by their digests and manifests.
+    It yields the flow runs that died while making this entry.
     """
     now, name, stop = time.time(), f"{FOLDER}/{uuid.uuid4().hex}.json", threading.Event()
-    own = Heartbeat(
-        name=name, address=address, needs=list(needs), machine=_machine(), process=os.getpid(), started=now, latest=now
-    )
+    whose = {"machine": _machine(), "process": os.getpid(), "flow_run": flow_run}
+    own = Heartbeat(name=name, address=address, needs=list(needs), started=now, latest=now, **whose)
 
     def beat() -> None:
         while not stop.wait(BEAT_SECONDS):
@@ -79,10 +94,11 @@ def claim(store: Store, address: str, needs: Sequence[str] = ()) -> Iterator[Non
     (heart := threading.Thread(target=beat, daemon=True)).start()
     try:
         if any(map(is_ahead, running(store))):
-            logging.getLogger("podia").info("%s: waiting for another run that is making it", address.partition("/")[0])
+            _log.info("%s: waiting for another run that is making it", address.partition("/")[0])
             while any(map(is_ahead, running(store))):
                 time.sleep(POLL_SECONDS)
-        yield
+        dead = [other for other in _beats(store) if other.address == address and not other.is_alive]
+        yield {other.flow_run for other in dead if other.flow_run and other.flow_run != flow_run}
     finally:
         stop.set()
         heart.join(POLL_SECONDS)

@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from podia.storage import heartbeats, runs
 from podia.storage.background import in_threads
-from podia.storage.store import MANIFEST, Store
+from podia.storage.manifest import MANIFEST
+from podia.storage.store import Store
 
 # Only paths that podia itself would write are ever candidates, so that a user's own files are safe.
 _ENTRY = re.compile(

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 from podia.storage.keys import key_of
 
 FORMAT = 1
+MANIFEST = "manifest.json"
 
 Figures = dict[str, Any]
 

@@ -1,16 +1,22 @@
 """Photos as cameras and editors save them, as upright 8-bit sRGB."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from podia.errors import InputError
+from podia.storage.tables import read_file
 
 MAX_BYTES = 2**28
 MAX_PIXELS = 80_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")  # none of which starts another program
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic")
+
+
+def open_photo(path: Path) -> Image.Image:
+    return read_photo(read_file(path, MAX_BYTES), path)
 
 
 def read_photo(data: bytes, name: object) -> Image.Image:

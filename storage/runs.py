@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from podia.storage.background import in_threads
 from podia.storage.heartbeats import running
@@ -12,15 +12,22 @@ from podia.storage.store import Store
 
 FOLDER = "runs"
 
+Flow = Literal["adapt", "cgnerf"]
+
 
 class RunRecord(BaseModel):
     format: int = FORMAT
     id: str
+    flow: Flow = "adapt"
     prompt: str
     request: dict[str, Any]
-    asked: datetime
+    asked: datetime = Field(default_factory=lambda: datetime.now(UTC))
     stages: dict[str, RelativePath | None]  # each one's address, once the run has reached it
     error: str | None = None
+
+    @property
+    def method(self) -> str:
+        return str(self.request.get("settings", {}).get("method", "podia")) if self.flow == "adapt" else self.flow
 
 
 class StageSummary(BaseModel):
@@ -44,14 +51,11 @@ def path_of(run: str) -> str:
     return f"{FOLDER}/{run}.json"
 
 
-def open_run(store: Store, run: str, prompt: str, request: dict[str, Any], stages: list[str]) -> None:
+def open_run(store: Store, run: RunRecord) -> None:
     """The same request is the same run, however often it is started."""
-    earlier = store.record(path_of(run), RunRecord)
-    reached = earlier.stages if earlier else {}
-    places = {name: reached.get(name) for name in stages}
-    store.write_record(
-        path_of(run), RunRecord(id=run, prompt=prompt, request=request, asked=datetime.now(UTC), stages=places)
-    )
+    if earlier := store.record(path_of(run.id), RunRecord):
+        run.stages = {name: earlier.stages.get(name) for name in run.stages}
+    store.write_record(path_of(run.id), run)
 
 
 def note_stage(store: Store, run: str, address: str) -> None:
@@ -92,10 +96,7 @@ def summaries(store: Store) -> list[RunSummary]:
         stages = [of_stage(*entry) for entry in run.stages.items()]
         seen = {stage.status for stage in stages}
         stopped = "finished" if seen == {"finished"} else "failed" if run.error else "unfinished"
-        status, method = (
-            "running" if "running" in seen else stopped,
-            run.request.get("settings", {}).get("method", "podia"),
-        )
-        return RunSummary(**dict(run) | {"stages": stages, "status": status, "method": method})
+        status = "running" if "running" in seen else stopped
+        return RunSummary(**dict(run) | {"stages": stages, "status": status, "method": run.method})
 
     return [of_run(run) for run in runs]

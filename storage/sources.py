@@ -1,34 +1,28 @@
 """Outside models: from a path, a URL or a hub id to local files and a digest."""
 
-import fnmatch
+import logging
 import os
-import posixpath
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import fsspec
-import huggingface_hub as hub
-from huggingface_hub import errors
+from filelock import FileLock
+from fsspec.callbacks import TqdmCallback
+from tqdm import tqdm
 
 from podia.errors import InputError
+from podia.storage.hub import REPOSITORY, TROUBLES, HubModel, Parts
 from podia.storage.keys import key_of, sha256_of
+from podia.storage.manifest import MANIFEST, Manifest
 
-_HUB_ID = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w.-]+))?")
-_HUB_FILE = re.compile(_HUB_ID.pattern + r"/(?P<file>.+)")
+STALL_SECONDS = 120
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _READ_SUFFIXES = (".json", ".txt", ".safetensors")
-_HUB_TROUBLES = (
-    (errors.GatedRepoError, "it is gated. Accept its terms on the hub, and log in with `hf auth login`."),
-    (
-        errors.RepositoryNotFoundError,
-        "there is no such path here, and on the hub it is private, withdrawn or mistyped. Name a mirror or a folder.",
-    ),
-    (errors.RevisionNotFoundError, "the repository has no such revision. Correct it, or leave it out."),
-    (errors.OfflineModeIsEnabled, "it has not been downloaded, and HF_HUB_OFFLINE is set. Unset that for one run."),
-)
 
 
 def home() -> Path:
@@ -40,19 +34,19 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s#]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
-def _split(location: str) -> tuple[str, str]:
-    address, _, sha256 = location.partition("#sha256=")
-    return address, sha256.lower()
+def from_anywhere(location: str) -> str:
+    """The location, fit to be saved: a path becomes absolute, and a URL loses its credentials."""
+    return str(Path(location).expanduser().resolve()) if _is_here(location) else without_secrets(location)
 
 
 def pinned_digest(location: str) -> str | None:
     """The checksum or hub commit that a location states, which stands for its content without a download."""
     address, sha256 = _split(location)
-    revision = match["revision"] if (match := _HUB_ID.fullmatch(address)) else None
+    revision = match["revision"] if (match := REPOSITORY.fullmatch(address)) else None
     return sha256 or (revision if revision and _COMMIT.fullmatch(revision) else None)
 
 
-def digest(path: Path, parts: Mapping[str, bool] | None = None) -> str:
+def digest(path: Path, parts: Parts | None = None) -> str:
     """Of a file, or of the files of a folder (or of its `parts`) that podia may read."""
     if path.is_file():
         return sha256_of(path)
@@ -62,15 +56,10 @@ def digest(path: Path, parts: Mapping[str, bool] | None = None) -> str:
     return key_of({file.relative_to(path).as_posix(): sha256_of(file) for file in files})
 
 
-def fetch(location: str, parts: Mapping[str, bool] | None = None) -> Path:
-    """The local file or folder for a location, which may end in `#sha256=...`.
-
-    `parts` names the subfolders to take from a diffusers repository, and whether each holds weights.
-    """
+def fetch(location: str, parts: Parts | None = None) -> Path:
+    """The local file or folder for a location, which may end in `#sha256=...`."""
     address, sha256 = _split(location)
-    path = Path(address).expanduser()
-    if not address or not path.exists():
-        path = _download(address, parts, sha256)
+    path = _files_in(Path(address).expanduser() if _is_here(address) else _download(address, parts, sha256))
     if sha256 and (found := digest(path, parts)) != sha256:
         raise InputError(
             f"{path} has the checksum {found}, not {sha256}. Delete it and try again, or correct the checksum."
@@ -78,46 +67,36 @@ def fetch(location: str, parts: Mapping[str, bool] | None = None) -> Path:
     return path.resolve()
 
 
-def is_remote(location: str, parts: Mapping[str, bool] | None = None) -> bool:
+def is_remote(location: str, parts: Parts | None = None) -> bool:
     address, _ = _split(location)
-    return not (address and Path(address).expanduser().exists()) and bool(
-        "://" in address or _repository(address, parts)
-    )
+    return not _is_here(address) and bool("://" in address or HubModel.at(address, parts))
 
 
-def availability(location: str, parts: Mapping[str, bool] | None = None) -> str:
+def availability(location: str, parts: Parts | None = None) -> str:
     """Says that a remote location has been downloaded, or could be. It raises as a download would."""
     address, _ = _split(location)
     with _explaining(address):
-        if not (match := _repository(address, parts) or _hub_file(address)):
-            fs, path = fsspec.url_to_fs(address, use_listings_cache=False)
-            return f"{fs.info(path)['type']} found"
-        repository, revision = match["repo"], match["revision"] or "main"
-        wanted = [_weights_in(part) for part, has_weights in parts.items() if has_weights] if parts else [match["file"]]
-        marker = posixpath.join(next(iter(parts)), "config.json") if parts else match["file"]
-        cached = hub.try_to_load_from_cache(repository, marker, revision=revision)
-        if isinstance(cached, str) and all(any(Path(cached.removesuffix(marker)).glob(name)) for name in wanted):
-            return "downloaded"
-        listed = [file.rfilename for file in hub.model_info(repository, revision=revision, timeout=10).siblings or ()]
-        size = 0
-        for pattern in wanted:
-            if not (names := fnmatch.filter(listed, pattern)):
-                raise InputError(f"it has no {pattern}")
-            url = hub.hf_hub_url(repository, max(names, key=lambda name: ".fp16." in name), revision=revision)
-            size += hub.get_hf_file_metadata(url).size or 0
-        return f"to be downloaded: {size / 1e9:.1f} GB"
+        if model := HubModel.at(address, parts):
+            return "downloaded" if model.is_downloaded else f"to be downloaded: {model.size() / 1e9:.1f} GB"
+        fs, path = _open(address)
+        return f"{fs.info(path)['type']} found"
 
 
-def _repository(address: str, parts: Mapping[str, bool] | None) -> re.Match[str] | None:
-    return _HUB_ID.fullmatch(address) if parts else None
+def _split(location: str) -> tuple[str, str]:
+    address, _, sha256 = location.partition("#sha256=")
+    return address, sha256.lower()
 
 
-def _hub_file(address: str) -> re.Match[str] | None:
-    return _HUB_FILE.fullmatch(address) if address.startswith("hf://") else None
+def _is_here(address: str) -> bool:
+    return bool(address) and os.path.exists(Path(address).expanduser())  # noqa: PTH110  (Path's raises on a long URL)
 
 
-def _weights_in(part: str, variant: str = "") -> str:
-    return posixpath.join(part, f"*{variant}.safetensors")
+def _files_in(path: Path) -> Path:
+    """A stage's address, as the UI and `podia runs` give it, stands for the folder that its manifest names."""
+    with suppress(OSError, ValueError, StopIteration):
+        name, file = next(iter(Manifest.model_validate_json((path / MANIFEST).read_bytes()).files.items()))
+        return path / PurePosixPath(file.path.removesuffix(name)).name
+    return path
 
 
 @contextmanager
@@ -126,51 +105,69 @@ def _explaining(address: str) -> Iterator[None]:
         yield
     except Exception as error:  # each file system and HTTP client has errors of its own
         causes = (error, error.__cause__)
-        cause = next((words for kind, words in _HUB_TROUBLES if any(isinstance(x, kind) for x in causes)), None)
+        cause = next((words for kind, words in TROUBLES if any(isinstance(x, kind) for x in causes)), None)
         if not cause:
             said = str(error).strip().partition("\n")[0] or repr(error)
             cause = "not found" if type(error) is FileNotFoundError else said
         raise InputError(without_secrets(f"Cannot get {address}: {cause}")) from None
 
 
-def _download(address: str, parts: Mapping[str, bool] | None, sha256: str) -> Path:
+def _download(address: str, parts: Parts | None, sha256: str) -> Path:
     if not is_remote(address, parts):
         raise InputError(f"There is no file or folder {address!r}.")
     with _explaining(address):
-        if parts and (repository := _repository(address, parts)):
-            return _hub_folder(repository["repo"], repository["revision"], parts)
-        if file := _hub_file(address):
-            return Path(hub.hf_hub_download(file["repo"], file["file"], revision=file["revision"]))
-        return _url(address, sha256)
+        if not (model := HubModel.at(address, parts)):
+            return _url(address, sha256)
+        if model.is_downloaded:
+            return model.download()
+        _announce(address)
+        return model.download(tqdm if sys.stderr.isatty() else None)
 
 
-def _hub_folder(repository: str, revision: str | None, parts: Mapping[str, bool]) -> Path:
-    """Takes half-precision weights where a part has them, and never a pickled .bin."""
-    patterns = [
-        posixpath.join(part, f"*{ending}") for part in parts for ending in (".json", ".txt", ".fp16.safetensors")
-    ]
-    folder = Path(hub.snapshot_download(repository, revision=revision, allow_patterns=patterns))
-    weighty = [part for part, has_weights in parts.items() if has_weights]
-    if lacking := [_weights_in(part) for part in weighty if not any(folder.glob(_weights_in(part, ".fp16")))]:
-        hub.snapshot_download(repository, revision=folder.name, allow_patterns=lacking)
-    return folder
+def _announce(address: str) -> None:
+    logging.getLogger("podia").info("Downloading %s", without_secrets(address))
+
+
+def _open(url: str) -> tuple[Any, str]:
+    options = {}
+    if url.startswith(("http://", "https://")):
+        from aiohttp import ClientTimeout
+
+        # aiohttp would ignore the user's proxy, and give up on any download after five minutes.
+        timeout = ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+        options["client_kwargs"] = {"trust_env": True, "timeout": timeout}
+    fs, path = fsspec.url_to_fs(url, use_listings_cache=False, **options)
+    return fs, path
+
+
+def _listing(fs: Any, path: str) -> dict[str, Any]:
+    if (info := fs.info(path))["type"] != "directory":
+        return {path: info}
+    return {name: info for name, info in fs.find(path, detail=True).items() if name.endswith(_READ_SUFFIXES)}
 
 
 def _url(url: str, sha256: str) -> Path:
     """Downloads once for each checksum or, without one, for each state that the server reports."""
-    fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    listing = {path: {}} if sha256 else {path: fs.info(path)}
-    if listing[path].get("type") == "directory":
-        listing = {name: info for name, info in fs.find(path, detail=True).items() if name.endswith(_READ_SUFFIXES)}
-    folder = home() / "downloads" / key_of([url, sha256, repr(listing)])
+    fs, path = _open(url)
+    folder = home() / "downloads" / key_of([url, sha256, repr({path: {}} if sha256 else _listing(fs, path))])
     if not folder.exists():
+        _announce(url)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder.parent) as scratch:
-            staged = Path(scratch, "download", "model")
-            for name in listing:
-                target = (staged / name.removeprefix(path).lstrip("/")).resolve()
-                target.relative_to(staged.resolve())  # raises if a listed name climbs out
-                target.parent.mkdir(parents=True, exist_ok=True)
-                fs.get_file(name, str(target))
-            staged.parent.rename(folder)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():  # the run that this one waited for may have brought it
+                _copy(fs, path, folder)
     return folder / "model"
+
+
+def _copy(fs: Any, path: str, folder: Path) -> None:
+    with TemporaryDirectory(dir=folder.parent) as scratch:
+        staged = Path(scratch, "download", "model").resolve()
+        for name in _listing(fs, path):
+            target = (staged / name.removeprefix(path).lstrip("/")).resolve()
+            target.relative_to(staged)  # raises if a listed name climbs out
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with TqdmCallback({"unit": "B", "unit_scale": True, "leave": False, "disable": None}, tqdm_cls=tqdm) as bar:
+                fs.get_file(name, str(target), callback=bar)
+        if not staged.exists():
+            raise InputError(f"it holds no {', '.join(_READ_SUFFIXES)} files")
+        staged.parent.rename(folder)

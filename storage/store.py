@@ -18,12 +18,11 @@ from pydantic import BaseModel
 from podia.errors import InputError, PodiaError
 from podia.storage.background import in_threads
 from podia.storage.keys import key_of, sha256_of
-from podia.storage.manifest import FORMAT, File, Manifest, Spec
+from podia.storage.manifest import FORMAT, MANIFEST, File, Manifest, Spec
 from podia.storage.retry import patient
 from podia.storage.sources import home, without_secrets
 
 Record = TypeVar("Record", bound=BaseModel)
-MANIFEST = "manifest.json"
 ALWAYS_READ_BELOW = 2**20  # bytes, which cost no more to read than to ask about
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "created")  # what one file system or another changes at every write
 
@@ -44,19 +43,28 @@ class Store:
     def locate(self, path: str) -> str:
         return f"{self.root.rstrip('/')}/{path}".rstrip("/")
 
+    def require_readable(self) -> None:
+        """At once, where `patient` would take a wrong address or missing credentials for an outage."""
+        with self._refusing("read"), suppress(FileNotFoundError):
+            self.fs.info(self.root)
+
     def require_writable(self) -> None:
         probe = self.locate(f".probe-{uuid.uuid4().hex}")
-        try:
-            # Making the folders would also create a mistyped bucket.
-            if (bucket := self.root.partition("/")[0]) and not self.fs.exists(bucket):
-                raise FileNotFoundError(f"there is no bucket {bucket!r}")
+        with self._refusing("write to"):
             self.fs.makedirs(self.root, exist_ok=True)
             self.fs.pipe_file(probe, b"")
             self.fs.rm_file(probe)
+
+    @contextmanager
+    def _refusing(self, verb: str) -> Iterator[None]:
+        try:
+            # Making the folders would also create a mistyped bucket.
+            if (bucket := self.root.partition("/")[0]) and not self.fs.exists(bucket):
+                raise FileNotFoundError(f"there is no bucket {bucket!r}, or your credentials do not reach it")
+            yield
         except Exception as error:  # each file system has errors of its own
-            raise InputError(
-                f"Cannot write to the store {self.uri()}: {error}. Choose another with --store."
-            ) from error
+            cause = without_secrets(str(error).rstrip("."))
+            raise InputError(f"Cannot {verb} the store {self.uri()}: {cause}. Check --store.") from error
 
     def manifest(self, address: str) -> Manifest | None:
         """The manifest at an address, without a look at its files."""
@@ -217,6 +225,11 @@ def store_url(given: str | Path | None) -> str:
     """A URL or an absolute path."""
     store = Store(url := str(given or os.environ.get("PODIA_STORE") or home() / "store"))
     return store.uri() if store.is_local else url
+
+
+def readable_store(given: str | Path | None) -> Store:
+    (store := Store(store_url(given))).require_readable()
+    return store
 
 
 @contextmanager

@@ -18,11 +18,13 @@ _NO_SEPARATOR = "\x1f"
 
 def read_file(path: Path, limit: int) -> bytes:
     try:
-        if path.stat().st_size > limit:
-            raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for a file of its kind.")
-        return path.read_bytes()
+        with path.expanduser().open("rb") as file:
+            data = file.read(limit + 1)  # a pipe has no size to ask for
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > limit:
+        raise InputError(f"{path} is larger than {limit >> 20} MiB, the limit for a file of its kind.")
+    return data
 
 
 def text_lines(data: bytes, name: object) -> list[str]:

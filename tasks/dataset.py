@@ -13,24 +13,18 @@ from podia.models.cameras import angles_of, require_camera
 from podia.storage import photos
 from podia.storage.background import in_threads
 from podia.storage.collections import Collection
-from podia.storage.manifest import Figures
+from podia.storage.manifest import MANIFEST, Figures
 from podia.storage.runs import records
 from podia.storage.shards import Row
-from podia.storage.store import MANIFEST, Store
+from podia.storage.store import Store
 from podia.tasks.job import Job
 from podia.tasks.progress import log
 from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
 NAMED_IN_A_MESSAGE = 3
-WITH_PICTURES = (
-    "dataset",
-    "filter",
-    "synthesize",
-    "candidates",
-    "render",
-    "world",
-)  # a run's target set is its first of these
+# A run's target set is its first of these.
+WITH_PICTURES = ("dataset", "filter", "synthesize", "candidates", "render", "world")
 
 
 class DatasetConfig(Config):
@@ -100,7 +94,7 @@ def locate_pictures(location: str, store: Store) -> Model | Output:
     if uri.startswith(inside):
         addresses = {uri.removeprefix(inside)}
     else:
-        named = [run for run in records(store) if location in (run.id, run.prompt)]
+        named = [run for run in records(store) if run.flow == "adapt" and location in (run.id, run.prompt)]
         runs = [run.stages for run in named if location == run.id or not run.request["preview"]]
         addresses = {next((run[name] or "" for name in WITH_PICTURES if name in run), "") for run in runs}
     manifests = [

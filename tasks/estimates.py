@@ -19,11 +19,6 @@ def estimate_seconds(store: Store, spec: Spec, models: Sequence[str]) -> float |
 
 def _amount(spec: Spec) -> float:
     config = spec.config.get("config", {})
-    units = (
-        config.get("count")
-        or config.get("kimg")
-        or config.get("epochs")
-        or config.get("steps")
-        or len(config.get("seeds", [0]))
-    )
+    amounts = (config[name] for name in ("count", "kimg", "epochs", "steps") if config.get(name))
+    units = next(amounts, len(config.get("seeds", [0])))
     return float(units * config.get("sampling", {}).get("steps", 1))

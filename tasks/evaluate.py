@@ -100,7 +100,7 @@ def evaluate(
     figures = {name: round(value, 4) if isinstance(value, float) else value for name, value in figures.items()}
 
     figures["problems"] = list(problems(figures, frontal_error=poses.yaw / 2))
-    for problem in figures["problems"]:
+    for problem in figures["problems"] if isinstance(adapted, Output) else ():  # nobody can mend the source's
         log.warning("%s", problem)
     _save_samples(job, result, poses, config.truncation)
     networks = {"clip": clip, "features": features, "pose": pose} | ({"judge": judge} if judge else {})

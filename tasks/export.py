@@ -42,10 +42,8 @@ def export(job: Job, config: ExportConfig, poses: PoseRange, adapted: Output | M
     with job.folder_of(adapted) as folder:
         source, result = Snapshot(generator.path).generator(job.device), Snapshot(folder).generator(job.device)
     rig, tile = result.config.rig, max(TILE, result.config.resolution)
-    sweep, orbit = (
-        rig.cameras(poses.yaw * torch.linspace(-1, 1, 5)),
-        torch.stack(poses.orbit(config.frames), 1).tolist(),
-    )
+    sweep = rig.cameras(poses.yaw * torch.linspace(-1, 1, 5))
+    orbit = torch.stack(poses.orbit(config.frames), 1).tolist()
     sheet, columns, problems = [], [], []
     with job.progress("export", len(config.seeds)) as report:
         for done, seed in enumerate(config.seeds):

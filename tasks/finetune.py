@@ -12,10 +12,13 @@ from podia.models.eg3d.finetune import FinetuneConfig, Finetuner
 from podia.models.eg3d.generator import Generator
 from podia.models.files import Snapshot, save_network
 from podia.models.images import resize, usable_pictures
+from podia.models.metrics.geometry import flatness
+from podia.models.metrics.problems import MOST_FLATNESS
 from podia.models.seeding import seeded
 from podia.models.views import Subject
 from podia.storage.manifest import Figures
 from podia.tasks.job import SHOWN, Job, pixels_of
+from podia.tasks.progress import log
 from podia.tasks.references import Model, Output
 from podia.tasks.stage import stage
 
@@ -60,8 +63,11 @@ def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Disc
 
 @torch.no_grad()
 def photograph(generator: Generator) -> torch.Tensor:
-    """One identity from a little to the side, and its depth with near as light: [2, 3, R, R]."""
-    rendering = generator(generator.styles(generator.latents([0])), generator.config.rig.cameras(20))
+    """One identity from a little to the side, and its depth with near as light: [2, 3, R, R]. It warns if flat."""
+    camera = generator.config.rig.cameras(20).to(generator.device)
+    rendering = generator(generator.styles(generator.latents([0])), camera)
+    if (flat := float(flatness(rendering, camera))) > MOST_FLATNESS:
+        log.warning("The shape is nearly flat or empty at this point of training (flatness %.2f).", flat)
     nearness = (generator.config.rig.radius - rendering.depth) * 2 / generator.config.volume.box
     depth = (nearness.clamp(-1, 1) + 1) * rendering.opacity - 1
     return torch.cat([rendering.image, resize(depth, rendering.image.shape[-1]).expand(-1, 3, -1, -1)])

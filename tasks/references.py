@@ -1,5 +1,6 @@
 """The small values that pass between stages. None of them holds a tensor."""
 
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -57,6 +58,14 @@ class Run(Config):
     force: tuple[str, ...] = ()
     dry_run: bool = False
 
+    def forcing(self, force: Sequence[str], stages: Collection[str]) -> Self:
+        if unknown := [name for name in force if name not in stages]:
+            raise InputError(f"There is no stage {unknown[0]!r} to force. Choose from: {', '.join(stages)}.")
+        return self.model_copy(update={"force": tuple(force)})
+
+
+OUTLINE = Run(store="", device="")  # with this, a stage only gives its name and the models that it would read
+
 
 class Input(Config):
     """Something that enters a stage's key by its digest."""
@@ -75,7 +84,7 @@ class Model(Input):
     @property
     def public(self) -> str:
         """Its location, fit to be saved."""
-        return str(self.path) if Path(self.location).expanduser().exists() else sources.without_secrets(self.location)
+        return sources.from_anywhere(self.location)
 
     @property
     def name(self) -> str:

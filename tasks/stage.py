@@ -13,6 +13,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec
 import torch
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
 from prefect.states import Completed, State
 from pydantic_core import to_jsonable_python
 
@@ -23,13 +24,14 @@ from podia.storage.manifest import Figures, Manifest, Spec
 from podia.storage.runs import note_stage
 from podia.storage.store import Store, scratch_folder
 from podia.tasks.artifacts import progress_artifact, publish_artifact
+from podia.tasks.crashes import mark_crashed, unended
 from podia.tasks.estimates import estimate_seconds
 from podia.tasks.failures import plainly, releasing_models
 from podia.tasks.gpus import hold_devices
 from podia.tasks.job import Job
 from podia.tasks.progress import log
 from podia.tasks.ranks import leading
-from podia.tasks.references import Input, Model, Output, Run
+from podia.tasks.references import OUTLINE, Input, Model, Output, Run
 from podia.tasks.spread import ShareJob, spread
 
 P = ParamSpec("P")
@@ -94,7 +96,7 @@ class Stage(Generic[P]):
 
     def __call__(self, run: Run, /, *args: P.args, **kwargs: P.kwargs) -> Output:
         arguments = self._named(*args, **kwargs)
-        if not run.store:  # only an outline is wanted
+        if run is OUTLINE:
             models = [value.location for value in arguments.values() if isinstance(value, Model)]
             output = Output(name=self.name, status="pending", figures={"models": models})
         elif run.dry_run:
@@ -137,7 +139,9 @@ class Stage(Generic[P]):
             needs = [
                 file.path for read in arguments.values() if isinstance(read, Output) for file in read.files.values()
             ]
-            with claim(store, spec.address, needs):
+            with claim(store, spec.address, needs, flow_run.id) as dead:
+                for lost in unended("id", dead) if dead else ():
+                    mark_crashed(lost, f"It stopped answering, and another run took over its {self.name} stage.")
                 if not (hit := self._find(run, spec)):  # the run that this one waited for may have made it
                     return self._compute(partial(Job, observe=progress_artifact(self.name)), run, arguments)
         log.info("%s: cached", self.name)

@@ -27,11 +27,8 @@ class SynthesizeConfig(Config):
     seed: int = 0
 
     def with_eta(self, eta: float | None) -> Self:
-        return (
-            self
-            if eta is None
-            else self.model_copy(update={"sampling": self.sampling.model_copy(update={"eta": float(eta)})})
-        )
+        sampling = self.sampling.model_copy(update={} if eta is None else {"eta": float(eta)})
+        return self.model_copy(update={"sampling": sampling})
 
 
 @stage(version=1, split="shards")

@@ -29,6 +29,7 @@ SCHEDULER = {
     "steps_offset": 1,
     "trained_betas": None,
 }
+OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 PREPROCESSOR = {
     "do_normalize": True,
     "do_rescale": True,
@@ -55,6 +56,8 @@ def write_model(folder, config, model, stem, prefix=""):
     tensors = {
         prefix + name.removeprefix(prefix): value.half().contiguous() for name, value in model.state_dict().items()
     }
+    for new, old in OLD_VAE_NAMES.items() if isinstance(model, AutoencoderKL) else ():
+        tensors = {name.replace(new, old): value for name, value in tensors.items()}
     save_file(tensors, folder / f"{stem}.fp16.safetensors", {"format": "pt"})
     for decoy in (f"{stem}.safetensors", f"{stem}.bin"):  # the repositories hold these too, and they are not needed
         (folder / decoy).write_bytes(b"not to be downloaded")

@@ -209,6 +209,11 @@ def test_training_from_a_folder_is_cached_names_unreadable_pictures_and_can_be_s
     ] > 0
     again = podia.train_cgnerf(data, settings=settings | {"fit.steps": 1, "diversify.pose_penalty": False}, **options)
     assert [stage.name for stage in again.stages if stage.status == "ran"] == ["cgnerf", "measure"]
+    shutil.rmtree(again.stages[-1].uri)
+    listed = [(run.method, run.status) for run in podia.runs(tmp_path / "store")]
+    assert listed == [("cgnerf", "finished"), ("cgnerf", "unfinished")]
+    (resumed,) = podia.resume(store=tmp_path / "store")
+    assert (resumed.run, resumed.model, resumed.metrics) == (again.run, again.model, again.metrics)
     assert podia.sample_cgnerf(first.model, tmp_path / "out", text="cat", seeds=[0])[0].exists()
     with pytest.raises(podia.InputError, match="not trained on the condition 'color'"):
         podia.sample_cgnerf(first.model, tmp_path / "out", image=data / "0.png")

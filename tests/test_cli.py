@@ -27,6 +27,7 @@ def bad_files(tmp_path, monkeypatch):
     (tmp_path / "page.pkl").write_text("<html>Not found</html>")
     (tmp_path / "cut.pkl").write_bytes(pickle.dumps({"G_ema": bytes(1000)})[:500])
     (tmp_path / "far.json").write_text(json.dumps(Rig(radius=4).cameras()[0].tolist()))
+    (tmp_path / "huge").write_bytes(b" " * 2**23)
     weights = shutil.copytree(MINI / "diffusion", tmp_path / "cut") / "unet" / "diffusion_pytorch_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:100_000])
 
@@ -57,6 +58,9 @@ ADAPT = ["adapt", "--preset=mini", "--store=store"]
         ([*ADAPT, "a horse", "--force=trian"], "no stage 'trian'"),
         ([*ADAPT, "a horse", "--device=cuda"], "no device 'cuda'"),
         ([*ADAPT, "a horse", "--config=missing.toml"], "missing.toml"),
+        ([*ADAPT, "a horse", "--config=huge"], "larger than 1 MiB"),
+        (["batch", "huge", "--preset=mini"], "larger than 4 MiB"),
+        (["render", "mini", "--camera=huge", "--out=out"], "larger than 1 MiB"),
         ([*ADAPT, "a horse", "--out=page.pkl"], "Cannot make the folder"),
         (["adapt", "a horse", "--preset=mini", "--store=page.pkl/store"], "Cannot write to the store"),
         (["adapt", "a horse", "--preset=tiny"], "Choose from: full, mini"),
@@ -79,6 +83,7 @@ ADAPT = ["adapt", "--preset=mini", "--store=store"]
         (["invert", "page.pkl", "--generator=mini", "--out=out"], "not a picture"),
         (["cgnerf", "train", "mini", "--store=store"], "--preset mini"),
         (["cgnerf", "train", "mini", "--preset=mini", "--condition=depth", "--store=store"], "cannot be 'depth'"),
+        (["cgnerf", "train", "mini", "--preset=mini", "--force=dataset", "--store=store"], "Choose from: world, split"),
         (["cgnerf", "sample", "mini", "--out=out"], "Give one condition"),
         (["cgnerf", "sample", "mini", "--text=a teapot", "--out=out"], "They know: human"),
         (["mesh", "mini", "--format=stl", "--texture", "--out=out"], "glb or obj"),
@@ -109,6 +114,7 @@ def test_adapt_with_models_from_a_hub_and_no_prefect_server(tmp_path):
 
     assert missing.returncode == 2 and "models.general: Cannot get someone/withdrawn" in missing.stderr
     assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
+    assert run.stderr.startswith("Downloading someone/general\n")
     result = json.loads(run.stdout)
     assert result["prompt"] == "a horse" and [stage["status"] for stage in result["stages"]] == ["ran"] * 9
     assert result["meshes"][0].endswith("seed0000.glb")

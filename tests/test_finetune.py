@@ -97,6 +97,8 @@ def test_adam_makes_up_for_lazy_steps():
     assert lazy["betas"] == pytest.approx((0, 0.9905854))
     eager = finetuner(betas=[0, 0.99], r1_interval=1, density_weight=0)
     assert (eager.generator_adam.defaults["lr"], eager.discriminator_adam.defaults["betas"]) == (0.002, (0, 0.99))
+    for each in (eager, finetuner(betas=[0, 0.99])):
+        assert all(loss.isfinite() for loss in each.step(0).values())
     assert "density" not in train(eager, 1, seed=0)
 
 

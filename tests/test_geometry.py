@@ -14,7 +14,8 @@ from skimage import measure
 from torch.nn.functional import pad
 
 from podia import InputError
-from podia.models.cameras import Rig, angles_of, mirror, project, rays, read_camera
+from podia.generators import read_camera
+from podia.models.cameras import Rig, angles_of, mirror, project, rays
 from podia.models.eg3d.decode import NVIDIA_PLANES, DecoderWeights, decode, fold_planes
 from podia.models.marching import marching_cubes
 from podia.models.mesh import MeshConfig, NoSurfaceError, extract_surface

@@ -9,6 +9,7 @@ from timm import create_model
 from timm.models._hub import save_for_hf
 from transformers import BitImageProcessor, CLIPModel, CLIPProcessor, Dinov2Config, Dinov2Model
 
+from podia import load_generator
 from podia.models.cameras import Rig
 from podia.models.devices import CPU
 from podia.models.encoders import Clip, load_encoder
@@ -22,6 +23,7 @@ from podia.models.mini.evaluation import kinds_named, shape_errors, shares
 from podia.models.mini.judge import Judge
 from podia.models.mini.species import make_head
 from podia.models.views import Subject
+from podia.tasks.finetune import photograph
 
 CLIP = Clip(MINI / "clip", CPU)
 FRONT, SIDE = Rig().cameras(torch.tensor([0.0, 20])).split(1)
@@ -101,6 +103,14 @@ def test_a_sheet_is_flat_at_any_slant_and_a_ball_is_not():
         and flatness(sheet.view(None, None, FRONT), FRONT) > 0.97
     )
     assert flatness(Balls(((9, 9, 9), 0.1)).view(None, None, FRONT), FRONT) == 1
+
+
+def test_training_warns_of_a_flat_shape_and_not_of_a_head(caplog):
+    photograph(generator := load_generator("mini"))
+    assert not caplog.messages
+    generator.decoder.layers[1].bias[0] = 1e4  # solid everywhere, so every ray stops where it starts
+    photograph(generator)
+    assert "nearly flat" in caplog.text
 
 
 def test_a_picture_that_does_not_turn_with_the_camera_is_inconsistent():

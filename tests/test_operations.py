@@ -88,13 +88,13 @@ def test_fifty_prompts_in_flat_memory(store, tmp_path, monkeypatch):
     from podia import batches
 
     (tmp_path / "list.csv").write_text("prompt,seed\n" + "".join(f"a horse,{seed}\n" for seed in range(1, 51)))
-    fulfil, memory = batches.fulfil, []
+    (request, fulfil, outcome), memory = batches._FLOWS["adapt"], []
 
     def watched(*arguments):
         memory.append(psutil.Process().memory_info().rss)
         return fulfil(*arguments)
 
-    monkeypatch.setattr(batches, "fulfil", watched)
+    monkeypatch.setitem(batches._FLOWS, "adapt", (request, watched, outcome))
     gc.freeze()  # or each stage's collection would walk everything that the other tests left
     results = podia.batch(tmp_path / "list.csv", preset="mini", settings=QUICK, store=store, preview=True)
     gc.unfreeze()
@@ -227,7 +227,7 @@ def test_serve_deploys_each_prompt_and_runs_the_unscheduled_now(store, tmp_path)
 
 
 def test_killing_serve_ends_its_run_after_a_checkpoint(store, tmp_path):
-    (tmp_path / "list.txt").write_text("a horse")
+    (tmp_path / "list.txt").write_text("a horse\na pig")
     line = podia_line(
         "serve", tmp_path / "list.txt", "--store", store, "--port", free_port(), changes={"finetune.kimg": 9}
     )
@@ -237,6 +237,10 @@ def test_killing_serve_ends_its_run_after_a_checkpoint(store, tmp_path):
         process.kill()
     wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family), 150)
     assert len(family) >= 3 and list(store.glob("finetune/checkpoints/*/manifest.json"))
+    assert [run.prompt for run in podia.resume(store=store, dry_run=True)] in (
+        ["a horse", "a pig"],
+        ["a pig", "a horse"],
+    )
 
 
 def test_a_worker_runs_a_schedule_and_retries_from_the_failed_stage(store, tmp_path):

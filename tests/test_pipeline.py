@@ -25,6 +25,7 @@ from podia.models.cameras import Rig
 from podia.models.eg3d.generator import Generator
 from podia.models.files import save_network
 from podia.storage.shards import read_shard
+from podia.storage.store import Store
 
 STAGES = ["render", "depth", "pairs", "ppd", "synthesize", "finetune", "export", "evaluate", "report"]
 
@@ -221,6 +222,16 @@ def test_a_store_that_is_not_a_folder_gives_the_same_results(first, tmp_path):
     result = adapt("memory://podia-store", out=tmp_path)
     assert Path(result.meshes[0]).read_bytes() == Path(first[1].meshes[0]).read_bytes()
     assert podia.load_generator(adapt("memory://podia-store", dry_run=True).generator).config.z_dim == 16
+
+
+def test_a_stages_address_stands_for_its_generator_which_keeps_the_sources_settings(first, tmp_path):
+    store = Store(f"memory://{tmp_path.name}")
+    store.fs.put(entry := first[1].stages[5].uri, store.root, recursive=True)
+    expected = load_file(files(first[1], "finetune")["generator.safetensors"])["decoder.net.0.weight"]
+    for address in (entry, store.uri()):
+        generator = podia.load_generator(address)
+        assert torch.equal(generator.state_dict()["decoder.net.0.weight"], expected)
+        assert generator.config == podia.load_generator("mini").config
 
 
 def test_a_deployment_refuses_a_relative_store(monkeypatch):

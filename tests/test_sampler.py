@@ -5,9 +5,14 @@ import shutil
 
 import pytest
 import torch
-from diffusers import StableDiffusionDepth2ImgPipeline, StableDiffusionImg2ImgPipeline, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    StableDiffusionDepth2ImgPipeline,
+    StableDiffusionImg2ImgPipeline,
+    UNet2DConditionModel,
+)
 from helpers import MINI
-from published import SCHEDULER, write_tokenizer
+from published import SCHEDULER, write_model, write_tokenizer
 from safetensors.torch import load_file, save_file
 
 from podia import DivergedError, InputError, load_generator
@@ -98,6 +103,14 @@ def test_a_streamlined_unet_equals_diffusers_own(linear, size):
 def test_no_block_of_a_vae_escapes_streamlining():
     blocks = [block for block in Autoencoder(GENERAL, CPU).vae.modules() if hasattr(block, "resnets")]
     assert {type(residual) for block in blocks for residual in block.resnets} == {Residual}
+
+
+def test_a_vae_with_the_published_names_for_its_attention_loads_whole(tmp_path):
+    vae, images = AutoencoderKL(block_out_channels=[32]).eval(), torch.rand(1, 3, 8, 8)
+    write_model(tmp_path / "vae", dict(vae.config), vae, "diffusion_pytorch_model")
+    assert "encoder.mid_block.attentions.0.query.weight" in load_file(next(tmp_path.glob("vae/*.fp16.safetensors")))
+    expected = vae.encode(images).latent_dist.mean * 0.18215
+    torch.testing.assert_close(Autoencoder(tmp_path, CPU).encode(images), expected, atol=1e-3, rtol=0)
 
 
 def test_an_unusual_unet_is_left_to_diffusers(tmp_path):

@@ -17,6 +17,7 @@ from PIL import Image
 
 from podia import InputError, PodiaError
 from podia.storage import sources
+from podia.storage.background import in_threads
 from podia.storage.keys import key_of
 from podia.storage.manifest import Spec
 from podia.storage.shards import SHARD_ROWS, read_shard, shard_name, shard_ranges, write_shard
@@ -167,12 +168,31 @@ def test_fetching_a_folder_from_a_url():
     store.fs.pipe({f"{store.root}/unet/config.json": b"{}", f"{store.root}/unet/model.bin": b"a pickle"})
     folder = sources.fetch(store.uri())
     assert [path.relative_to(folder).as_posix() for path in folder.rglob("*.*")] == ["unet/config.json"]
+    checksum = sources.digest(folder, parts := {"unet": True})
+    assert (sources.fetch(f"{store.uri()}#sha256={checksum}", parts) / "unet" / "config.json").read_bytes() == b"{}"
+
+
+def test_runs_that_need_one_url_download_it_once_and_say_so(tmp_path, caplog):
+    (tmp_path / "model.pkl").write_bytes(b"weights")
+    downloads = []
+
+    class Slow(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            downloads.append(self.path)
+            time.sleep(0.3)
+            super().do_GET()
+
+    with serving(partial(Slow, directory=tmp_path)) as server, caplog.at_level("INFO", "podia"):
+        paths = in_threads(sources.fetch, [f"{server}/model.pkl?token=hunter2"] * 2)
+    assert [path.read_bytes() for path in paths] == [b"weights"] * 2 and len(downloads) == 1
+    assert f"Downloading {server}/model.pkl" in caplog.messages and "hunter2" not in caplog.text
 
 
 def test_a_missing_bucket_is_not_created(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store = Store(str(tmp_path))
     store.root = "mistyped/podia"  # how object stores name a root: the bucket first
-    with pytest.raises(InputError, match="no bucket 'mistyped'"):
-        store.require_writable()
+    for require in (store.require_readable, store.require_writable):
+        with pytest.raises(InputError, match="no bucket 'mistyped'"):
+            require()
     assert not (tmp_path / "mistyped").exists()

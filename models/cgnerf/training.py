@@ -201,23 +201,25 @@ class CgNerfTrainer:
         examples, shape, batch = self.examples, self.generator.config, self.config.batch
         rows, kinds = torch.randint(len(examples.pixels), [batch]), shape.conditioning.kinds
         options = torch.stack([upload(examples.conditions(rows, kind), self.device) for kind in kinds])
-        condition = options[
-            upload(torch.randint(len(kinds), [batch]), self.device), torch.arange(batch, device=self.device)
-        ]
-        angles, real_angles = (
-            self.poses.draw(batch),
-            torch.zeros(batch, 2) if examples.angles is None else examples.angles[rows],
+        taken = upload(torch.randint(len(kinds), [batch]), self.device)
+        condition = options[taken, torch.arange(batch, device=self.device)]
+        angles = self.poses.draw(batch)
+        real_angles = torch.zeros(batch, 2) if examples.angles is None else examples.angles[rows]
+        real = from_bytes(upload(examples.pixels[rows], self.device))
+        z, other_z = torch.randn(2, batch, shape.z_dim, device=self.device)
+        return Draw(
+            real=real,
+            real_angles=upload(real_angles.deg2rad(), self.device),
+            real_cameras=upload(shape.rig.cameras(*real_angles.T), self.device),
+            condition=condition,
+            wrong_condition=condition.roll(1, 0),
+            z=z,
+            other_z=other_z,
+            angles=upload(angles.deg2rad(), self.device),
+            cameras=upload(shape.rig.cameras(*angles.T), self.device),
+            jitter=torch.rand(batch, shape.render_resolution**2, shape.samples, device=self.device),
+            fake=torch.empty_like(real),
         )
-        real, z = (
-            from_bytes(upload(examples.pixels[rows], self.device)),
-            torch.randn(2, batch, shape.z_dim, device=self.device),
-        )
-        real_view, view = (
-            [upload(x, self.device) for x in (each.deg2rad(), shape.rig.cameras(*each.T))]
-            for each in (real_angles, angles)
-        )
-        jitter = torch.rand(batch, shape.render_resolution**2, shape.samples, device=self.device)
-        return Draw(real, *real_view, condition, condition.roll(1, 0), *z, *view, jitter, torch.empty_like(real))  # type: ignore[call-arg]
 
     def _descend(self, adam: torch.optim.Adam, losses: Callable[[Draw], Losses], draw: Draw) -> Losses:
         def accumulate(size: int) -> Losses:

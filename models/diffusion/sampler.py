@@ -53,13 +53,8 @@ class Translator:
     specialised: Denoiser | None = None  # takes the timesteps that a HandoverConfig gives it
 
     def denoiser_at(self, t: int) -> Denoiser:
-        if (
-            self.specialised
-            and isinstance(self.config, HandoverConfig)
-            and self.config.is_specialised(t, self.general.schedule)
-        ):
-            return self.specialised
-        return self.general
+        is_early = isinstance(self.config, HandoverConfig) and self.config.is_specialised(t, self.general.schedule)
+        return self.specialised if self.specialised and is_early else self.general
 
     @torch.no_grad()
     def __call__(

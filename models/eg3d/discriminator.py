@@ -15,20 +15,13 @@ from podia.models.eg3d.layers import Conv, Dense, Mapping, leaky
 from podia.models.images import resize
 from podia.models.team import ALONE, Team
 
+Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=10)]
+
 
 class DiscriminatorConfig(Config):
     """The defaults are those of the published FFHQ model."""
 
-    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=10)] = (
-        512,
-        512,
-        512,
-        512,
-        512,
-        256,
-        128,
-        64,
-    )
+    widths: Widths = (512, 512, 512, 512, 512, 256, 128, 64)
     """At 4, 8, 16... pixels, up to the image's size."""
     mapping_layers: Annotated[int, Field(ge=1, le=64)] = 8
     clamp: PositiveFloat | None = 256.0

@@ -33,13 +33,8 @@ class Inverter(nn.Module):
     ) -> None:
         """`photo` is [1, 3, R, R]. Without a `camera` [1, 25], the yaw and pitch are found too."""
         super().__init__()
-        self.config, self.generator, self.perceptual, self.photo, self.given = (
-            config,
-            generator,
-            perceptual,
-            photo,
-            camera,
-        )
+        self.config, self.generator, self.perceptual = config, generator, perceptual
+        self.photo, self.given = photo, camera
         samples = generator.styles(generator.latents(range(SAMPLED_STYLES)))
         self.mean, self.deviation = samples.mean(0, keepdim=True), samples.std(0, keepdim=True)
         self.shared, self.own = (nn.Parameter(torch.zeros_like(x)) for x in (self.mean[:, :1], self.mean))

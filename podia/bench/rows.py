@@ -55,9 +55,7 @@ def benchmark(
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"There is no row {unknown[0]!r}. Choose from: {', '.join(ROWS)}.")
     recipe = validate(Recipe, read_settings(preset))
-    chosen = torch.empty(
-        0, device=require_gpu(recipe.needs_gpu, device)
-    ).device  # with its index, so that it stays one GPU
+    chosen = torch.empty(0, device=require_gpu(recipe.needs_gpu, device)).device  # with its index: it stays one GPU
     name = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"cpu, {torch.get_num_threads()} threads"
     results: dict[str, Any] = {"device": name, "torch": torch.__version__, "preset": preset} | dict.fromkeys(KEYS)
     with scratch_folder() as folder:

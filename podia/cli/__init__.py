@@ -1,6 +1,7 @@
 """The command line. Results go to stdout and progress to stderr."""
 
 import ctypes
+import errno
 import io
 import logging
 import platform
@@ -41,4 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (PodiaError, CycloptsError) as error:
         print(f"podia: {error}", file=sys.stderr)
         return error.exit_code if isinstance(error, PodiaError) else InputError.exit_code
+    except OSError as error:
+        if not error.filename and error.errno != errno.ENOSPC:
+            raise
+        print(f"podia: Cannot use {error.filename or 'the disk'}: {error.strerror}.", file=sys.stderr)
+        return PodiaError.exit_code
     return 0

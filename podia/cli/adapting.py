@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING
 
 import podia
 from podia.cli.options import (
-    Config,
     Debias,
     Device,
     DryRun,
+    Force,
     Json,
     Overrides,
     Port,
-    Preset,
     Preview,
+    Setup,
     StoreUrl,
+    Texts,
     app,
     quoted,
     report,
@@ -26,7 +27,7 @@ from podia.cli.options import (
 from podia.errors import PodiaError
 
 if TYPE_CHECKING:
-    from podia.adaptation import Stage
+    from podia.results import Outcome, Stage
 
 HEADLINES = ("text_match", "diversity", "yaw_error_deg", "flatness")
 
@@ -36,19 +37,15 @@ def adapt(
     prompt: str,
     /,
     *,
-    subclass: tuple[str, ...] = (),
+    subclass: Texts = (),
     debias: Debias = False,
     method: str | None = None,
     instance: int | None = None,
     dataset: str | None = None,
     template: str | None = None,
     preview: Preview = False,
-    preset: Preset = "full",
-    config: Config = None,
-    overrides: Overrides = (),
-    store: StoreUrl = None,
-    device: Device = None,
-    force: tuple[str, ...] = (),
+    setup: Setup = Setup(),
+    force: Force = (),
     dry_run: DryRun = False,
     out: str | None = None,
     json: Json = False,
@@ -62,10 +59,8 @@ def adapt(
         instance: Follow the look of one target in the preview: 1 to 8, from the left.
         dataset: Fine-tune on these pictures and cameras, in place of targets: a folder, a zip or a URI in the store.
         template: The text around the subject, with {} in its place.
-        force: A stage to run again although it is cached; repeat it.
         out: A folder to copy the results to.
     """
-    settings = settings_of(overrides) | ({} if template is None else {"prompts.template": template})
     result = podia.adapt(
         prompt,
         subclasses=subclass,
@@ -74,14 +69,10 @@ def adapt(
         dataset=dataset,
         debias=debias,
         preview=preview,
-        preset=preset,
-        config=config,
-        settings=settings,
-        store=store,
-        device=device,
         force=force,
         dry_run=dry_run,
         out=out,
+        **setup.keywords(None if template is None else {"prompts.template": template}),
     )
     places = {
         "report": result.report,
@@ -108,11 +99,7 @@ def batch(
     *,
     debias: Debias = False,
     preview: Preview = False,
-    preset: Preset = "full",
-    config: Config = None,
-    overrides: Overrides = (),
-    store: StoreUrl = None,
-    device: Device = None,
+    setup: Setup = Setup(),
     dry_run: DryRun = False,
     out: str | None = None,
     json: Json = False,
@@ -123,18 +110,7 @@ def batch(
         file: One prompt a line, or a CSV with the columns prompt and perhaps subclasses, seed and cron.
         out: A folder to copy the results to, in a folder for each prompt.
     """
-    results = podia.batch(
-        file,
-        debias=debias,
-        preview=preview,
-        preset=preset,
-        config=config,
-        settings=settings_of(overrides),
-        store=store,
-        device=device,
-        dry_run=dry_run,
-        out=out,
-    )
+    results = podia.batch(file, debias=debias, preview=preview, dry_run=dry_run, out=out, **setup.keywords())
     _report_outcomes(results, dry_run, json)
 
 
@@ -167,11 +143,7 @@ def serve(
     *,
     debias: Debias = False,
     preview: Preview = False,
-    preset: Preset = "full",
-    config: Config = None,
-    overrides: Overrides = (),
-    store: StoreUrl = None,
-    device: Device = None,
+    setup: Setup = Setup(),
     port: Port = 4200,
 ) -> None:
     """Deploy each prompt in a file, and run it now or on its schedule, until stopped.
@@ -179,17 +151,7 @@ def serve(
     Args:
         file: As for batch. Without one, start prompts from the UI.
     """
-    podia.serve(
-        file,
-        debias=debias,
-        preview=preview,
-        preset=preset,
-        config=config,
-        settings=settings_of(overrides),
-        store=store,
-        device=device,
-        port=port,
-    )
+    podia.serve(file, debias=debias, preview=preview, port=port, **setup.keywords())
 
 
 def _about(stages: Sequence["Stage"]) -> str:
@@ -200,7 +162,7 @@ def _about(stages: Sequence["Stage"]) -> str:
     return f", {'over' if None in estimates else 'about'} {timedelta(seconds=round(sum(filter(None, estimates))))}"
 
 
-def _report_outcomes(results: Sequence["podia.Adaptation"], dry_run: bool, json: bool) -> None:
+def _report_outcomes(results: Sequence["Outcome"], dry_run: bool, json: bool) -> None:
     from podia.flows.request import SHARED_STAGES
 
     rows: list[tuple[str, ...]] = []
@@ -213,7 +175,7 @@ def _report_outcomes(results: Sequence["podia.Adaptation"], dry_run: bool, json:
         outcome = f"failed: {result.error}" if result.error else done if work else "cached"
         rows.append((result.run or "", quoted(result.prompt), outcome))
     failures = sum(bool(result.error) for result in results)
-    total = f"Runs: {len(results)}, failed: {failures}{_about(pending)}" if results else "No run is unfinished."
+    total = f"Runs: {len(results)}, failed: {failures}{_about(pending)}"
     report(json, {"runs": [result.model_dump(mode="json") for result in results]}, [*table(rows), total])
     if failures:
         raise PodiaError(f"{failures} of {len(results)} runs failed.")

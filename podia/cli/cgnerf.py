@@ -1,5 +1,6 @@
 """CG-NeRF's commands."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -8,17 +9,17 @@ from cyclopts import App, Parameter
 import podia
 from podia.cli.generators import parse_seeds
 from podia.cli.options import (
-    Config,
     Device,
     DryRun,
+    Force,
     Json,
     OutFolder,
-    Overrides,
     Seeds,
-    StoreUrl,
+    Setup,
+    Texts,
     app,
+    records,
     report,
-    settings_of,
     table,
 )
 from podia.errors import InputError
@@ -29,19 +30,20 @@ EncoderName = Annotated[str | None, Parameter(help="Where the model's encoder is
 app.command(cgnerf := App(name="cgnerf", help="3D-aware images from a photo, a sketch or a sentence.", sort_key=15))
 
 
+@dataclass(frozen=True, kw_only=True)
+class CgNerfSetup(Setup):
+    preset: Annotated[str, Parameter(help="celeba-hq, cats or cub-200 (which need a GPU), or mini.")] = "celeba-hq"
+
+
 @cgnerf.command(sort_key=0)
 def train(
     data: str,
     /,
     *,
-    condition: tuple[str, ...] = (),
+    condition: Texts = (),
     group: str | None = None,
-    preset: str = "celeba-hq",
-    config: Config = None,
-    overrides: Overrides = (),
-    store: StoreUrl = None,
-    device: Device = None,
-    force: tuple[str, ...] = (),
+    setup: CgNerfSetup = CgNerfSetup(),
+    force: Force = (),
     dry_run: DryRun = False,
     out: str | None = None,
     json: Json = False,
@@ -52,27 +54,14 @@ def train(
         data: A folder or zip of pictures, a dataset's URI, a run's id or prompt for its targets, or mini.
         condition: color, grayscale, sketch, lowres or text; repeat it. By default the preset's.
         group: A column of metadata.csv, or "folder". Each of its values stays within one split.
-        preset: celeba-hq, cats or cub-200 (which need a GPU), or mini.
-        force: A stage to run again although it is cached; repeat it.
         out: A folder to copy the model to.
     """
     result = podia.train_cgnerf(
-        data,
-        conditions=condition,
-        group=group,
-        preset=preset,
-        config=config,
-        settings=settings_of(overrides),
-        store=store,
-        device=device,
-        force=force,
-        dry_run=dry_run,
-        out=out,
+        data, conditions=condition, group=group, force=force, dry_run=dry_run, out=out, **setup.keywords()
     )
     rows: list[tuple[str, str]] = [(stage.name, stage.status) for stage in result.stages]
     rows += [(name, place) for name, place in (("model", result.model), ("preview", result.preview)) if place]
-    metrics = [list(row) for row in result.metrics[:1]] + [[str(x) for x in row.values()] for row in result.metrics]
-    report(json, result.model_dump(mode="json"), [*table(rows), *table(metrics)])
+    report(json, result.model_dump(mode="json"), [*table(rows), *records(result.metrics)])
 
 
 @cgnerf.command(sort_key=1)

@@ -1,19 +1,21 @@
 """Commands that use a generator."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 import podia
 from podia.cli.options import (
     Device,
+    Flag,
     GeneratorName,
     Json,
     OutFolder,
     Overrides,
-    Planes,
     Seeds,
-    Truncation,
     app,
     report,
     settings_of,
@@ -23,20 +25,32 @@ from podia.errors import InputError
 MAX_SEEDS = 1_000_000
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Cast:
+    """Which identities a command shows, and how their generator is loaded."""
+
+    seeds: Seeds = "0"
+    truncation: Annotated[float, Parameter(help="0 gives the average identity, and 1 the full variety.")] = 0.7
+    fixed_triplanes: Annotated[Flag, Parameter(help="The pickle comes from NVIDIA's fixed_triplanes branch.")] = False
+    device: Device = None
+
+    def load(self, generator: str) -> Any:
+        plane_axes = ("xy", "yz", "zx") if self.fixed_triplanes else None
+        return podia.load_generator(generator, device=self.device, plane_axes=plane_axes)  # type: ignore[arg-type]
+
+
 @app.command(sort_key=10)
 def render(
     generator: GeneratorName,
     /,
     *,
     out: OutFolder,
-    seeds: Seeds = "0",
+    cast: Cast = Cast(),
     yaw: float = 0.0,
     pitch: float = 0.0,
     camera: Path | None = None,
     condition: Path | None = None,
-    truncation: Truncation = 0.7,
-    fixed_triplanes: Planes = False,
-    device: Device = None,
     json: Json = False,
 ) -> None:
     """Render identities as PNG files.
@@ -47,9 +61,9 @@ def render(
         camera: A JSON list of EG3D's 25 camera numbers, in place of yaw and pitch.
         condition: The same for the camera given to the mapping network. By default it is frontal.
     """
-    chosen, network = parse_seeds(seeds), _load(generator, device, fixed_triplanes)
+    chosen, network = parse_seeds(cast.seeds), cast.load(generator)
     paths = podia.render(
-        network, chosen, out, yaw=yaw, pitch=pitch, camera=camera, condition=condition, truncation=truncation
+        network, chosen, out, yaw=yaw, pitch=pitch, camera=camera, condition=condition, truncation=cast.truncation
     )
     report(json, {"images": paths}, paths)
 
@@ -60,17 +74,14 @@ def mesh(
     /,
     *,
     out: OutFolder,
-    seeds: Seeds = "0",
+    cast: Cast = Cast(),
     resolution: int | None = None,
     level: float = 10.0,
     format: str = "glb",
-    texture: bool = False,
+    texture: Flag = False,
     texture_size: int = 1024,
     faces: int | None = None,
     smoothing: int = 10,
-    truncation: Truncation = 0.7,
-    fixed_triplanes: Planes = False,
-    device: Device = None,
     json: Json = False,
 ) -> None:
     """Extract coloured meshes.
@@ -84,7 +95,7 @@ def mesh(
         faces: The most faces. By default 200,000, or 30,000 with a texture.
         smoothing: Rounds of smoothing.
     """
-    chosen, network = parse_seeds(seeds), _load(generator, device, fixed_triplanes)
+    chosen, network = parse_seeds(cast.seeds), cast.load(generator)
     paths = podia.mesh(
         network,
         chosen,
@@ -96,7 +107,7 @@ def mesh(
         texture_size=texture_size,
         faces=faces,
         smoothing=smoothing,
-        truncation=truncation,
+        truncation=cast.truncation,
     )
     report(json, {"meshes": paths}, paths)
 
@@ -107,18 +118,15 @@ def video(
     /,
     *,
     out: str,
-    seeds: Seeds = "0",
-    interpolate: bool = False,
+    cast: Cast = Cast(),
+    interpolate: Flag = False,
     beside: str | None = None,
-    shape: bool = False,
+    shape: Flag = False,
     yaw: float = 20.0,
     pitch: float = 12.0,
     frames: int = 120,
     fps: float = 25.0,
     format: str | None = None,
-    truncation: Truncation = 0.7,
-    fixed_triplanes: Planes = False,
-    device: Device = None,
     json: Json = False,
 ) -> None:
     """Film a grid of identities as the camera sweeps round them.
@@ -134,20 +142,20 @@ def video(
         fps: Frames a second.
         format: mp4 or gif, if out is a folder.
     """
-    chosen, network = parse_seeds(seeds), _load(generator, device, fixed_triplanes)
+    chosen, network = parse_seeds(cast.seeds), cast.load(generator)
     path = podia.video(
         network,
         chosen,
         out,
         interpolate=interpolate,
-        beside=beside and _load(beside, device, fixed_triplanes),
+        beside=beside and cast.load(beside),
         shape=shape,
         yaw=yaw,
         pitch=pitch,
         frames=frames,
         fps=fps,
         format=format,
-        truncation=truncation,
+        truncation=cast.truncation,
     )
     report(json, {"video": path}, [path])
 
@@ -190,7 +198,3 @@ def parse_seeds(text: str) -> list[int]:
             raise InputError(f"--seeds names more than {MAX_SEEDS:,} seeds, which is the limit.")
         seeds += span
     return seeds
-
-
-def _load(generator: str, device: str | None, fixed_triplanes: bool) -> Any:
-    return podia.load_generator(generator, device=device, plane_axes=("xy", "yz", "zx") if fixed_triplanes else None)

@@ -5,21 +5,7 @@ from pathlib import Path
 from cyclopts import App
 
 import podia
-from podia.cli.options import (
-    Config,
-    Debias,
-    Device,
-    DryRun,
-    Json,
-    Overrides,
-    Preset,
-    StoreUrl,
-    app,
-    quoted,
-    report,
-    settings_of,
-    table,
-)
+from podia.cli.options import Debias, DryRun, Json, Setup, StoreUrl, Texts, app, quoted, records, report, table
 from podia.errors import PodiaError
 
 SHOWN_COLUMNS = ("method", "text_match", "diversity", "yaw_error_deg", "flatness", "shape_error", "seconds")
@@ -30,14 +16,10 @@ app.command(dataset := App(name="dataset", help="Move datasets between the store
 @app.command(sort_key=7)
 def compare(
     *prompts: str,
-    method: tuple[str, ...] = (),
-    subclass: tuple[str, ...] = (),
+    method: Texts = (),
+    subclass: Texts = (),
     debias: Debias = False,
-    preset: Preset = "full",
-    config: Config = None,
-    overrides: Overrides = (),
-    store: StoreUrl = None,
-    device: Device = None,
+    setup: Setup = Setup(),
     dry_run: DryRun = False,
     out: str | None = None,
     json: Json = False,
@@ -51,17 +33,7 @@ def compare(
         out: A folder to copy the results to.
     """
     result = podia.compare(
-        prompts,
-        methods=method,
-        subclasses=subclass,
-        debias=debias,
-        preset=preset,
-        config=config,
-        settings=settings_of(overrides),
-        store=store,
-        device=device,
-        dry_run=dry_run,
-        out=out,
+        prompts, methods=method, subclasses=subclass, debias=debias, dry_run=dry_run, out=out, **setup.keywords()
     )
     lines = [["prompt", "method", "would run"] if dry_run else ["prompt", *SHOWN_COLUMNS]]
     for row, run in zip(result.rows, result.runs, strict=True):
@@ -84,7 +56,7 @@ def votes(key: Path, /, *files: Path, json: Json = False) -> None:
         files: Filled-in copies of its votes.csv.
     """
     rows = podia.votes(key, files)
-    report(json, {"rows": rows}, table([list(rows[0]), *([str(x) for x in row.values()] for row in rows)]))
+    report(json, {"rows": rows}, records(rows))
 
 
 @dataset.command(name="import")

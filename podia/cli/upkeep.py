@@ -5,42 +5,31 @@ from pathlib import Path
 from rich.filesize import decimal
 
 import podia
-from podia.cli.options import (
-    Config,
-    Device,
-    Json,
-    OutFolder,
-    Overrides,
-    Port,
-    Preset,
-    StoreUrl,
-    app,
-    quoted,
-    report,
-    settings_of,
-    table,
-)
+from podia.cli.options import Device, Flag, Json, OutFolder, Port, Setup, StoreUrl, Texts, app, quoted, report, table
 from podia.errors import InputError
 
 
 @app.command(sort_key=4)
 def runs(*, store: StoreUrl = None, json: Json = False) -> None:
     """List a store's runs, with their stages and sizes."""
+    from podia.storage.store import readable_store
+
     found, lines = podia.runs(store), []
     for run in found:
-        lines.append(
-            f"{run.id}  {run.asked.astimezone():%Y-%m-%d %H:%M}  {run.status:<10}  {quoted(run.prompt)} by {run.method}"
-        )
+        asked = f"{run.asked.astimezone():%Y-%m-%d %H:%M}"
         stages = (f"{s.name} {decimal(s.bytes) if s.status == 'finished' else s.status}" for s in run.stages)
         lines += [
+            f"{run.id}  {asked}  {run.status:<10}  {quoted(run.prompt)} by {run.method}",
             f"    {', '.join(stages)}",
-            *([f"    {quoted(run.error)}"] if run.status == "failed" and run.error else []),
         ]
-    report(json, {"runs": [run.model_dump(mode="json") for run in found]}, lines or ["The store holds no runs."])
+        if run.status == "failed" and run.error:
+            lines.append(f"    {quoted(run.error)}")
+    document = {"runs": [run.model_dump(mode="json") for run in found]}
+    report(json, document, lines or [f"There are no runs in {readable_store(store).uri()}."])
 
 
 @app.command(sort_key=5)
-def ui(*, port: Port = 4200, no_browser: bool = False) -> None:
+def ui(*, port: Port = 4200, no_browser: Flag = False) -> None:
     """Open Prefect's UI on every past run.
 
     Args:
@@ -50,7 +39,7 @@ def ui(*, port: Port = 4200, no_browser: bool = False) -> None:
 
 
 @app.command(sort_key=6)
-def prune(*, store: StoreUrl = None, keep_days: float = 7, dry_run: bool = False, json: Json = False) -> None:
+def prune(*, store: StoreUrl = None, keep_days: float = 7, dry_run: Flag = False, json: Json = False) -> None:
     """Remove what no finished or running stage needs.
 
     Args:
@@ -63,17 +52,9 @@ def prune(*, store: StoreUrl = None, keep_days: float = 7, dry_run: bool = False
 
 
 @app.command(sort_key=19)
-def doctor(
-    *,
-    preset: Preset = "full",
-    config: Config = None,
-    overrides: Overrides = (),
-    store: StoreUrl = None,
-    device: Device = None,
-    json: Json = False,
-) -> None:
+def doctor(*, setup: Setup = Setup(), json: Json = False) -> None:
     """Check the device, the store, the Prefect server and a preset's models. It downloads nothing."""
-    checks = podia.doctor(preset=preset, config=config, settings=settings_of(overrides), store=store, device=device)
+    checks = podia.doctor(**setup.keywords())
     rows = [("ok" if check.ok else "FAILED", check.name, check.detail) for check in checks]
     report(json, {"checks": [check.model_dump() for check in checks]}, table(rows))
     if failed := [check.name for check in checks if not check.ok]:
@@ -81,7 +62,7 @@ def doctor(
 
 
 @app.command(sort_key=20)
-def bench(*rows: str, preset: str = "full", no_peers: bool = False, device: Device = None, json: Json = False) -> None:
+def bench(*rows: str, preset: str = "full", no_peers: Flag = False, device: Device = None, json: Json = False) -> None:
     """Time the stages on this machine. It needs no network.
 
     Args:
@@ -97,7 +78,7 @@ def bench(*rows: str, preset: str = "full", no_peers: bool = False, device: Devi
 def rebuild_mini(
     *,
     out: OutFolder,
-    part: tuple[str, ...] = (),
+    part: Texts = (),
     seed: int = 0,
     effort: float = 1.0,
     scratch: Path = Path("podia-rebuild"),

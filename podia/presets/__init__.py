@@ -9,7 +9,9 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from podia.errors import InputError
+from podia.storage.tables import read_file
 
+MAX_BYTES = 2**20
 FOLDER = Path(__file__).parent
 CGNERF = FOLDER / "cgnerf"
 NAMES = tuple(sorted(path.stem for path in FOLDER.glob("*.toml")))
@@ -19,7 +21,7 @@ Settings = TypeVar("Settings", bound=BaseModel)
 
 
 def read_settings(
-    preset: str, file: Path | None = None, overrides: Mapping[str, Any] | None = None, folder: Path = FOLDER
+    preset: str, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None, folder: Path = FOLDER
 ) -> Table:
     """A preset, under a file, under overrides whose keys are dotted."""
     if preset not in (names := sorted(path.stem for path in folder.glob("*.toml"))):
@@ -27,9 +29,9 @@ def read_settings(
     return _merge(_read(folder / f"{preset}.toml"), read_changes(file, overrides))
 
 
-def read_changes(file: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:
+def read_changes(file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:
     """What a file and overrides lay over a preset, as one table."""
-    table = _read(file) if file else {}
+    table = _read(Path(file).expanduser()) if file else {}
     for key, value in (overrides or {}).items():
         for name in reversed(key.split(".")):
             value = {name: value}
@@ -78,8 +80,8 @@ def _keys(model: type[BaseModel]) -> list[str]:
 def _read(file: Path) -> Table:
     """A model whose location starts with ./ or ../ lies relative to the file."""
     try:
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        table = tomllib.loads(read_file(file, MAX_BYTES).decode("utf-8-sig"))
+    except ValueError as error:
         raise InputError(f"Cannot read {file} as TOML in UTF-8: {error}.") from error
     models = table.get("models")
     for role, location in models.items() if isinstance(models, dict) else ():

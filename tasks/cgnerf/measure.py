@@ -56,14 +56,11 @@ def measure(
     @seeded("measure")
     def row_of(kind: str) -> tuple[Figures, Tensor]:
         angles, codes = poses.draw(len(rows)), torch.randn(2, len(rows), shape.z_dim)
-        conditions = over(lambda part: test.conditions(rows[part], kind))
+        conditions, cameras = over(lambda part: test.conditions(rows[part], kind)), shape.rig.cameras(*angles.T)
 
         def render(z: Tensor) -> Tensor:
             with mixed_precision(job.device):
-                styles, cameras = (
-                    generator.styles(z.to(job.device), conditions.to(job.device)),
-                    shape.rig.cameras(*angles.T),
-                )
+                styles = generator.styles(z.to(job.device), conditions.to(job.device))
                 return over(lambda part: generator(styles[part], cameras[part]).image.clamp(-1, 1))
 
         made, again = map(render, codes)

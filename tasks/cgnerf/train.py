@@ -68,11 +68,8 @@ def _networks(job: Job, start: Output | None, config: CgNerfConfig, widths: Widt
 
 @torch.no_grad()
 def _views(generator: CgNerf, conditions: torch.Tensor, yaw: float) -> torch.Tensor:
-    ws, camera = (
-        generator.styles(generator.latents(range(len(conditions))), conditions),
-        generator.config.rig.cameras(yaw),
-    )
-    return torch.cat([generator(one, camera).image for one in ws.split(1)])
+    ws = generator.styles(generator.latents(range(len(conditions))), conditions)
+    return torch.cat([generator(one, generator.config.rig.cameras(yaw)).image for one in ws.split(1)])
 
 
 def _show(job: Job, generator: CgNerf, held_out: Examples, conditions: torch.Tensor, yaw: float) -> None:
