@@ -47,7 +47,7 @@ def _end_runs(ids: set[str]) -> None:
     for run in unended("id", ids) + unended("deployment_id", ids):
         processes = _processes_of(run)
         # Two servers on one database share deployments, and the other's runs are not ours to end.
-        if all(api == os.environ["PREFECT_API_URL"] for api in processes.values()):
+        if all(api == os.environ.get("PREFECT_API_URL") for api in processes.values()):
             mark_crashed(run, "Its process was killed. `podia resume` goes on from the last shard or checkpoint.")
             _stop([*processes])
 

@@ -12,6 +12,9 @@ from podia.storage.tables import headings, read_file, read_table, text_lines
 
 MAX_BYTES = 2**22
 MAX_PROMPTS = 10_000
+# What comes along when a list is pasted from a chat or from notes.
+_FENCE = re.compile(r"^```\w*$")
+_MARK = re.compile(r"^(#(\s.*)?$|([-*•]|[0-9]+[.)])\s+)")
 
 
 class Entry(Config):
@@ -30,12 +33,12 @@ class Entry(Config):
 
 
 def read_prompt_list(path: Path) -> list[Entry]:
-    lines = text_lines(read_file(path, MAX_BYTES), path)
+    lines = [_FENCE.sub("", line) for line in text_lines(read_file(path, MAX_BYTES), path)]
     header = next((index for index in range(len(lines)) if _is_sure_header(lines, index)), None)
     if (is_table := path.suffix.lower() in (".csv", ".tsv")) or header is not None:
         entries = read_table(lines, path, list(Entry.model_fields), _entry, None if is_table else header)
     else:
-        entries = [Entry(prompt=line.strip()) for line in lines if line.strip()]
+        entries = [Entry(prompt=prompt) for line in lines if (prompt := _MARK.sub("", line.strip()))]
     if not 0 < len(entries) <= MAX_PROMPTS:
         raise InputError(f"{path} has {len(entries):,} prompts, but a list needs from 1 to {MAX_PROMPTS:,}.")
     return entries

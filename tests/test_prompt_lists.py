@@ -48,6 +48,13 @@ def test_one_prompt_a_line(tmp_path, name, text):
     assert [entry.prompt for entry in read(tmp_path, text, name)] == ["a dog, old", '"Ed"; the horse']
 
 
+def test_a_list_pasted_from_a_chat_loses_its_fence_comments_and_bullets(tmp_path):
+    (text := tmp_path / "a.txt").write_text("```text\n# farm\n- a horse\n2. 3 pigs\n#1 dad\n```\n", encoding="utf-8")
+    (table := tmp_path / "a.csv").write_text("```csv\nprompt,seed\na horse,1\n```\n", encoding="utf-8")
+    assert [entry.prompt for entry in read_prompt_list(text)] == ["a horse", "3 pigs", "#1 dad"]
+    assert [(entry.prompt, entry.seed) for entry in read_prompt_list(table)] == [("a horse", 1)]
+
+
 def test_a_prompt_that_holds_the_word_prompt_is_no_header(tmp_path):
     lines = ["a horse", "a waiter, prompt, polite", "prompt"]
     assert [entry.prompt for entry in read(tmp_path, "\n".join(lines), "a.txt")] == lines

@@ -35,6 +35,12 @@ def test_a_template_of_ones_own_also_applies_to_short_names():
     assert PromptConfig(template="a statue of a {}").texts("horse") == ["a statue of a horse"]
 
 
+def test_a_joined_emoji_is_text_and_a_colour_code_is_not():
+    assert PromptConfig(template="{}").texts("a\u00a0\U0001f469\u200d\U0001f4bb") == ["a \U0001f469\u200d\U0001f4bb"]
+    with pytest.raises(InputError, match="control character"):
+        PromptConfig().texts("\x1b[32ma horse")
+
+
 def test_subclasses():
     config = PromptConfig(template="a sketch of {}")
     assert config.texts("a dog", ["a pug", "a husky", "a pug"]) == ["a sketch of a pug", "a sketch of a husky"]

@@ -15,6 +15,7 @@ PAPER_TEMPLATE = "a FHD photo of a face of {}"
 MAX_WORDS = 75  # CLIP reads no more tokens than this
 
 _PAPER = tomllib.loads((files(__package__) / "paper_prompts.toml").read_text(encoding="utf-8"))
+_JOINERS = re.compile("[\u200c\u200d]")  # invisible, but part of Persian words and of emoji
 _COMPLETE = re.compile(r"\b(photo|render) of\b", re.IGNORECASE)
 
 
@@ -77,6 +78,6 @@ def _tidy(subject: str) -> str:
         raise InputError(
             f"The prompt has {len(words)} words, too long for the text encoder's {MAX_WORDS} tokens. Shorten it."
         )
-    if not (text := " ".join(words)).isprintable():
+    if not _JOINERS.sub("", text := " ".join(words)).isprintable():
         raise InputError(f"The prompt {text!r} holds a control character or undecodable bytes. Type it again.")
     return text
