@@ -42,7 +42,7 @@ def serve_requests(
         for request, crons in schedules.values():
             deployment = deploy(deployment_name(request), request, sorted(filter(None, crons)) or None)
             if None in crons:
-                client.create_flow_run_from_deployment(deployment)
+                client.create_flow_run_from_deployment(deployment, name=request.prompt)
     log.info("Prompts being served: %d. Ctrl-C stops.", len(schedules))
     asyncio.run(runner.start())
 

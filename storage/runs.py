@@ -8,9 +8,7 @@ from pydantic import BaseModel, Field
 from podia.storage.background import in_threads
 from podia.storage.heartbeats import running
 from podia.storage.manifest import FORMAT, RelativePath
-from podia.storage.store import Store
-
-FOLDER = "runs"
+from podia.storage.store import RUNS, Store
 
 Flow = Literal["adapt", "cgnerf"]
 
@@ -48,7 +46,7 @@ class RunSummary(BaseModel):
 
 
 def path_of(run: str) -> str:
-    return f"{FOLDER}/{run}.json"
+    return f"{RUNS}/{run}.json"
 
 
 def open_run(store: Store, run: RunRecord) -> None:
@@ -74,7 +72,7 @@ def note_failure(store: Store, run: str, message: str) -> None:
 
 def records(store: Store) -> list[RunRecord]:
     """The oldest first."""
-    found = in_threads(lambda path: store.record(path, RunRecord), store.children(FOLDER))
+    found = in_threads(lambda path: store.record(path, RunRecord), store.children(RUNS))
     return sorted(filter(None, found), key=lambda record: record.asked)
 
 

@@ -23,6 +23,7 @@ from podia.storage.retry import patient
 from podia.storage.sources import home, without_secrets
 
 Record = TypeVar("Record", bound=BaseModel)
+RUNS = "runs"
 ALWAYS_READ_BELOW = 2**20  # bytes, which cost no more to read than to ask about
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "created")  # what one file system or another changes at every write
 
@@ -35,6 +36,7 @@ class Store:
         except (ValueError, ImportError) as error:
             raise InputError(without_secrets(f"Cannot open the store {url}: {error}")) from error
         self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.bucket = "" if self.is_local else self.root.partition("/")[0]  # other roots start with a slash
 
     def uri(self, path: str = "") -> str:
         """Where a path in the store is, as a user would open it."""
@@ -46,25 +48,31 @@ class Store:
     def require_readable(self) -> None:
         """At once, where `patient` would take a wrong address or missing credentials for an outage."""
         with self._refusing("read"), suppress(FileNotFoundError):
-            self.fs.info(self.root)
+            self.fs.ls(self.locate(RUNS))
 
     def require_writable(self) -> None:
         probe = self.locate(f".probe-{uuid.uuid4().hex}")
         with self._refusing("write to"):
-            self.fs.makedirs(self.root, exist_ok=True)
+            self._make_folder(self.root)
             self.fs.pipe_file(probe, b"")
             self.fs.rm_file(probe)
 
     @contextmanager
     def _refusing(self, verb: str) -> Iterator[None]:
         try:
-            # Making the folders would also create a mistyped bucket.
-            if (bucket := self.root.partition("/")[0]) and not self.fs.exists(bucket):
-                raise FileNotFoundError(f"there is no bucket {bucket!r}, or your credentials do not reach it")
+            with suppress(PermissionError):  # credentials may reach only the store's own part of a bucket
+                if self.bucket:
+                    self.fs.info(self.bucket)
             yield
         except Exception as error:  # each file system has errors of its own
-            cause = without_secrets(str(error).rstrip("."))
-            raise InputError(f"Cannot {verb} the store {self.uri()}: {cause}. Check --store.") from error
+            missing = self.bucket and isinstance(error, FileNotFoundError)
+            cause = f"there is no bucket {self.bucket!r}" if missing else without_secrets(str(error).rstrip("."))
+            raise InputError(f"Cannot {verb} the store {self.uri()}: {cause}. Check --store and its access.") from error
+
+    def _make_folder(self, folder: str) -> None:
+        """A bucket has none, and asking for one would create a mistyped bucket."""
+        if not self.bucket:
+            self.fs.makedirs(folder, exist_ok=True)
 
     def manifest(self, address: str) -> Manifest | None:
         """The manifest at an address, without a look at its files."""
@@ -148,7 +156,7 @@ class Store:
         """Yields a name to write to, and then moves it to `path`."""
         parent = self.locate(path).rpartition("/")[0]
         partial = f"{parent}/.partial-{uuid.uuid4().hex}"
-        self.fs.makedirs(parent, exist_ok=True)
+        self._make_folder(parent)
         try:
             yield partial
             self.fs.mv(partial, self.locate(path))
@@ -169,7 +177,7 @@ class Store:
 
     @patient
     def _create(self, manifest: Manifest) -> bool:
-        self.fs.makedirs(self.locate(manifest.spec.address), exist_ok=True)
+        self._make_folder(self.locate(manifest.spec.address))
         with suppress(FileExistsError):
             self.fs.pipe_file(self.locate(f"{manifest.spec.address}/{MANIFEST}"), _as_json(manifest), mode="create")
             return True

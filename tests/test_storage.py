@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+import threading
 import time
 import uuid
 from functools import partial
@@ -13,8 +15,13 @@ import pytest
 from helpers import serving
 from hypothesis import given
 from hypothesis import strategies as st
+from moto.server import DomainDispatcherApplication, create_backend_app
 from PIL import Image
+from s3fs import S3FileSystem
+from services import s3_environment
+from werkzeug.serving import make_server
 
+import podia
 from podia import InputError, PodiaError
 from podia.storage import sources
 from podia.storage.background import in_threads
@@ -188,11 +195,36 @@ def test_runs_that_need_one_url_download_it_once_and_say_so(tmp_path, caplog):
     assert f"Downloading {server}/model.pkl" in caplog.messages and "hunter2" not in caplog.text
 
 
-def test_a_missing_bucket_is_not_created(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    store = Store(str(tmp_path))
-    store.root = "mistyped/podia"  # how object stores name a root: the bucket first
-    for require in (store.require_readable, store.require_writable):
-        with pytest.raises(InputError, match="no bucket 'mistyped'"):
-            require()
-    assert not (tmp_path / "mistyped").exists()
+def test_a_missing_bucket_is_not_created_and_one_prefix_of_a_bucket_is_enough(monkeypatch):
+    class OnePrefix(DomainDispatcherApplication):
+        """Refuses whatever lies outside team/, as a policy would."""
+
+        def __call__(self, request, respond):
+            inside = request["PATH_INFO"].startswith("/shared/team/")
+            inside |= bool(re.search("prefix=team(/|%2F)|^delete", request["QUERY_STRING"]))
+            if guarded and request["PATH_INFO"].startswith("/shared") and not inside:
+                respond("403 Forbidden", [])
+                return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
+            return super().__call__(request, respond)
+
+    server, guarded = make_server("127.0.0.1", 0, OnePrefix(create_backend_app), threaded=True), False
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for name, value in s3_environment(server.server_port).items():
+        monkeypatch.setenv(name, value)
+    S3FileSystem.clear_instance_cache()
+    try:
+        (store := Store("s3://shared/team")).fs.mkdir("shared")
+        guarded = True
+        store.require_readable(), store.require_writable()
+        with scratch_folder() as folder:
+            (folder / "a").write_bytes(b"data")
+            assert store.read(store.save(SPEC, folder).files["a"]) == b"data" and store.find(SPEC)
+        assert podia.runs(store.uri()) == [] and podia.prune(store.uri()) == {}
+        for url, cause in (("s3://mistyped/team", "no bucket 'mistyped'"), ("s3://shared/other", "Access Denied")):
+            for require in (Store(url).require_readable, Store(url).require_writable):
+                with pytest.raises(InputError, match=cause):
+                    require()
+        assert not store.fs.exists("mistyped")
+    finally:
+        server.shutdown()
+        S3FileSystem.clear_instance_cache()
