@@ -11,20 +11,22 @@ if TYPE_CHECKING:
     from podia.adaptation import Adaptation, adapt
     from podia.batches import batch, resume, serve
     from podia.bench.rows import benchmark
-    from podia.comparison import compare, votes
+    from podia.comparison import compare
     from podia.conditioned import train_cgnerf
     from podia.datasets import export_dataset, import_dataset
     from podia.diagnosis import doctor
     from podia.generators import load_generator, mesh, render, video
     from podia.inversion import invert
     from podia.sampling import edit_cgnerf, sample_cgnerf
+    from podia.study import votes
     from podia.upkeep import prune, runs, ui
 
 _MODULES = {
     "adaptation": ("Adaptation", "adapt"),
     "batches": ("batch", "resume", "serve"),
     "bench.rows": ("benchmark",),
-    "comparison": ("compare", "votes"),
+    "comparison": ("compare",),
+    "study": ("votes",),
     "conditioned": ("train_cgnerf",),
     "diagnosis": ("doctor",),
     "sampling": ("edit_cgnerf", "sample_cgnerf"),

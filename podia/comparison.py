@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -19,7 +18,6 @@ from podia.flows.server import prefect_server
 from podia.places import Place, local_folder
 from podia.results import deliver, message_of
 from podia.storage.store import Store
-from podia.storage.votes import average_votes
 from podia.tasks.progress import log
 
 COLUMNS = (
@@ -98,10 +96,3 @@ def _row(run: Adaptation) -> dict[str, Any]:
         | {name: run.metrics.get(name) for name in COLUMNS}
         | {"seconds": round(sum(stage.seconds or 0 for stage in own)), "run": run.run, "error": run.error}
     )
-
-
-def votes(key: Place, files: Sequence[Place]) -> list[dict[str, Any]]:
-    """Each method's mean scores in the user study, from its key and the filled-in copies of its votes.csv."""
-    if not files:
-        raise InputError("Give at least one file of votes after the key.")
-    return average_votes(Path(key), [Path(file) for file in files])

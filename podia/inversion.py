@@ -69,7 +69,7 @@ def invert(
     ws, found = inverter.ws.detach(), inverter.camera.detach()
     files = _save(folder, picture, Subject(original, ws), Subject(adapted, ws), found, recipe)
     yaw, pitch = angles_of(found)[0].tolist()
-    return Inversion(yaw=round(yaw, 1), pitch=round(pitch, 1), psnr=round(psnr, 1), files=files)
+    return Inversion(yaw=round(yaw, 1) + 0.0, pitch=round(pitch, 1) + 0.0, psnr=round(psnr, 1), files=files)  # no -0.0
 
 
 def _origin(adapted: Generator3D, source: Place | None, settings: Mapping[str, Any] | None) -> tuple[Recipe, Generator]:

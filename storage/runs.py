@@ -1,5 +1,6 @@
 """What was asked for and how far it got, so that any machine can list a store's runs and resume them."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -27,6 +28,17 @@ class RunRecord(BaseModel):
     def method(self) -> str:
         return str(self.request.get("settings", {}).get("method", "podia")) if self.flow == "adapt" else self.flow
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """What tells it from other runs of its prompt, with dotted keys."""
+        asked = {name: value for name, value in self.request.items() if value and name not in ("prompt", "settings")}
+        return asked | {key: x for key, x in _dotted(self.request.get("settings", {})) if key != "method"}
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        yield from _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
 
 class StageSummary(BaseModel):
     name: str
@@ -39,6 +51,7 @@ class RunSummary(BaseModel):
     id: str
     prompt: str
     method: str
+    options: dict[str, Any]
     asked: datetime
     status: Literal["finished", "running", "failed", "unfinished"]
     error: str | None
@@ -95,6 +108,6 @@ def summaries(store: Store) -> list[RunSummary]:
         seen = {stage.status for stage in stages}
         stopped = "finished" if seen == {"finished"} else "failed" if run.error else "unfinished"
         status = "running" if "running" in seen else stopped
-        return RunSummary(**dict(run) | {"stages": stages, "status": status, "method": run.method})
+        return RunSummary(**dict(run) | {"stages": stages}, status=status, method=run.method, options=run.options)
 
     return [of_run(run) for run in runs]

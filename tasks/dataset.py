@@ -91,17 +91,20 @@ def locate_pictures(location: str, store: Store) -> Model | Output:
     if path.exists() and not (path / MANIFEST).is_file():
         return Model(path=path.resolve(), digest=Collection(path).digest, licences=("the dataset: not stated",))
     uri = str(path.resolve()) if path.exists() else location.rstrip("/")
-    if uri.startswith(inside):
-        addresses = {uri.removeprefix(inside)}
-    else:
-        named = [run for run in records(store) if run.flow == "adapt" and location in (run.id, run.prompt)]
-        runs = [run.stages for run in named if location == run.id or not run.request["preview"]]
-        addresses = {next((run[name] or "" for name in WITH_PICTURES if name in run), "") for run in runs}
-    manifests = [
-        found for address in addresses if address.startswith(WITH_PICTURES) and (found := store.manifest(address))
-    ]
+    places = {uri.removeprefix(inside): uri} if uri.startswith(inside) else _target_sets(location, store)
+    manifests = {at: found for at in places if at.startswith(WITH_PICTURES) and (found := store.manifest(at))}
     if len(manifests) > 1:
-        raise InputError(f"Several runs of {location!r} have target sets. Give one's id; `podia runs` lists them.")
+        runs = ", ".join(places[at] for at in manifests)
+        raise InputError(f"Several runs of {location!r} have target sets: {runs}. Give one's id; see `podia runs`.")
     if not manifests:
         raise InputError(f"{location!r} is no folder or zip, and no dataset or run in the store {store.uri()}.")
-    return Output.of(store, manifests[0], "cached")
+    return Output.of(store, manifests.popitem()[1], "cached")
+
+
+def _target_sets(name: str, store: Store) -> dict[str, str]:
+    """Their addresses, and a run of each. A prompt's own targets go before pictures that were imported for it."""
+    runs = [run for run in records(store) if run.flow == "adapt" and name in (run.id, run.prompt)]
+    runs = [run for run in runs if name == run.id or not run.request["preview"]]
+    runs = [run for run in runs if "dataset" not in run.options] or runs
+    addresses = (next((run.stages[stage] for stage in WITH_PICTURES if stage in run.stages), None) for run in runs)
+    return {address: f"{run.id} ({run.method})" for address, run in zip(addresses, runs, strict=True) if address}

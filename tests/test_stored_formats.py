@@ -45,5 +45,6 @@ def test_a_stored_checkpoint_still_resumes():
 def test_a_stored_run_is_still_listed_and_can_be_asked_for_again():
     (run,), (record,) = summaries(STORE), records(STORE)
     assert (run.id, run.status, run.stages[0].status) == (record.id, "unfinished", "pending")
+    assert (run.method, run.options["finetune.kimg"], run.options["preset"]) == ("podia", 2, "mini")
     request = Request.model_validate(record.request)
     assert (request.id, request.texts(), request.recipe().finetune.kimg) == (record.id, ["pug", "husky"], 2)

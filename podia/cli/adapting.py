@@ -157,9 +157,10 @@ def serve(
 def _about(stages: Sequence["Stage"]) -> str:
     """How long the pending ones should take."""
     estimates = [stage.seconds for stage in stages if stage.status == "pending"]
-    if not any(estimates):
-        return ", time not known yet" if estimates else ""
-    return f", {'over' if None in estimates else 'about'} {timedelta(seconds=round(sum(filter(None, estimates))))}"
+    known = timedelta(seconds=round(sum(filter(None, estimates))))
+    if None in estimates:
+        return f", over {known}" if known >= timedelta(minutes=1) else ", time not known yet"
+    return f", about {known}" if estimates else ""
 
 
 def _report_outcomes(results: Sequence["Outcome"], dry_run: bool, json: bool) -> None:

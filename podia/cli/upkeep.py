@@ -18,10 +18,9 @@ def runs(*, store: StoreUrl = None, json: Json = False) -> None:
     for run in found:
         asked = f"{run.asked.astimezone():%Y-%m-%d %H:%M}"
         stages = (f"{s.name} {decimal(s.bytes) if s.status == 'finished' else s.status}" for s in run.stages)
-        lines += [
-            f"{run.id}  {asked}  {run.status:<10}  {quoted(run.prompt)} by {run.method}",
-            f"    {', '.join(stages)}",
-        ]
+        lines.append(f"{run.id}  {asked}  {run.status:<10}  {quoted(run.prompt)} by {run.method}")
+        lines.append("    " + ", ".join(f"{key}={value!r}" for key, value in run.options.items()))
+        lines.append("    " + ", ".join(stages))
         if run.status == "failed" and run.error:
             lines.append(f"    {quoted(run.error)}")
     document = {"runs": [run.model_dump(mode="json") for run in found]}
