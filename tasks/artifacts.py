@@ -1,7 +1,6 @@
 """A stage's page in the Prefect UI."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from uuid import UUID
@@ -49,15 +48,8 @@ def publish_artifact(store: Store, spec: Spec, output: Output) -> None:
         _verbatim({name: value for name, value in spec.config.items() if name != "rows"}),
     ]
     if table := output.figures.get("table"):
-        create_table_artifact(
-            [{name: _as_text(cell) for name, cell in row.items()} for row in table], key=f"{output.name}-table"
-        )
+        create_table_artifact(table, key=f"{output.name}-table")  # the UI shows its cells as plain text
     create_markdown_artifact("\n\n".join(sections), key=output.name)
-
-
-def _as_text(cell: object) -> object:
-    """The UI reads a table's cells as Markdown."""
-    return re.sub(r"[\\`*_\[\]<>!&#|~:@]", r"\\\g<0>", cell) if isinstance(cell, str) else cell
 
 
 def _picture(name: str, data: bytes) -> str:

@@ -52,6 +52,7 @@ def rebuild(out: Path, scratch: Path, parts: Sequence[str] = (), seed: int = 0, 
             continue
         if part.needs:
             rebuild(out, scratch, part.needs, seed, effort)
+        log.info("%s: running", name)
         spec = Spec(stage=name, version=1, config={"seed": seed, "effort": effort, "out": str(out.resolve())})
         checkpoints = StoredCheckpoints(Store(str(scratch)), spec)
         with seeded(seed, name):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from helpers import QUICK, browser_page, set_options
 from PIL import Image
+from prefect import get_client
+from prefect.client.schemas.filters import ArtifactFilter
 
 import podia
 from podia.cli import main
@@ -49,6 +51,12 @@ def test_every_method_gets_a_row_and_shares_what_it_can(compared):
     assert result.runs[1].metrics["protocol"]["count"] == 8
     assert [row["prompt"] for row in read(result.table)] == [f"'{PROMPT}"] * 9
     assert Image.open(result.figures[0]).height == 9 * 128
+
+
+def test_the_uis_table_holds_the_prompt_as_it_was_typed(compared):
+    with get_client(sync_client=True) as client:
+        tables = client.read_artifacts(artifact_filter=ArtifactFilter(key={"any_": ["compare-table"]}))
+    assert compared[1].rows in [json.loads(table.data) for table in tables]
 
 
 def test_the_ablation_differs_only_in_who_takes_which_steps(compared):

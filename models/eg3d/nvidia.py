@@ -25,7 +25,7 @@ def weights(network: Record) -> dict[str, Tensor]:
 
 
 def generator_config(network: Record) -> GeneratorConfig:
-    tensors, options = weights(network), network["rendering_kwargs"]
+    tensors, options = weights(network), {**network["rendering_kwargs"]}
     if options["clamp_mode"] != "softplus":
         raise ValueError(f"clamp_mode is {options['clamp_mode']!r}")
     w_dim, mapping_inputs = tensors["backbone.mapping.fc0.weight"].shape
