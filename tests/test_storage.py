@@ -204,7 +204,8 @@ def test_a_missing_bucket_is_not_created_and_one_prefix_of_a_bucket_is_enough(mo
             inside |= bool(re.search("prefix=team(/|%2F)|^delete", request["QUERY_STRING"]))
             if guarded and request["PATH_INFO"].startswith("/shared") and not inside:
                 respond("403 Forbidden", [])
-                return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
+                refusal = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+                return [] if request["REQUEST_METHOD"] == "HEAD" else [refusal]
             return super().__call__(request, respond)
 
     server, guarded = make_server("127.0.0.1", 0, OnePrefix(create_backend_app), threaded=True), False
