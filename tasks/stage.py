@@ -76,7 +76,7 @@ class Stage(Generic[P]):
             cache_policy=NO_CACHE,
             persist_result=False,
         )
-        def cached(run: Run, arguments: Arguments) -> State[Output]:
+        def cached(run: Run, arguments: Arguments) -> "State[Output]":  # quoted: Dask cannot always unpickle the class
             try:
                 output = self._find_or_compute(run, arguments)
             except Exception as error:
