@@ -21,8 +21,15 @@ scene.add(new THREE.AmbientLight(0xffffff, 0.5));
 MEANINGS = {
     "text_match": "CLIP's cosine with the text; higher is better",
     "diversity": "how much seeds differ at one pose; higher is better",
+    "source_text_match": "before adaptation",
+    "source_diversity": "before adaptation",
     "kernel_distance": "to the target set; lower is better",
     "yaw_error_deg": "between the camera and the face; lower is better",
+    "estimated_yaw_error_deg": "the same, by a probe that was fitted on the source generators",
+    "right_species": "the share of renders that the judge takes for the prompt's species",
+    "targets_yaw_error_deg": "of the images that it was trained on",
+    "targets_estimated_yaw_error_deg": "of the same images",
+    "targets_right_species": "of the same images",
     "view_error": "difference in colour between two views of one surface; lower is better",
     "flatness": "about 0.55 for a ball, and 1 for a sheet",
     "shape_error": "from the visible surface to the true head; lower is better",
@@ -30,7 +37,7 @@ MEANINGS = {
 }
 
 
-@stage(version=1)
+@stage(version=2)
 def report(
     job: Job,
     prompt: str,
