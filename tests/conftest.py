@@ -19,6 +19,11 @@ settings.register_profile("quick", max_examples=40, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """This file takes a third of the time, so one process starts on it while the other takes the rest."""
+    items.sort(key=lambda item: item.path.name != "test_operations.py")
+
+
 def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 

@@ -1,12 +1,14 @@
 """EG3D against the original implementation's outputs; see data/eg3d/README.md."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from helpers import DEVICE, relative_error
 from reference import FULL, SMALL, augmentation, document, networks, pattern, values
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from podia.models.cameras import Rig, focal_from_fov, mirror
 from podia.models.devices import place
@@ -56,11 +58,21 @@ def test_forward(case, tmp_path):
     )
 
 
+class WideSums(TorchDispatchMode):
+    """Multiplies as tensor cores do: bfloat16 in and out, float32 between. Some CPUs take minutes otherwise."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        operation, name = partial(operation, **options or {}), operation.overloadpacket.__name__
+        if name not in ("convolution", "mm", "bmm", "addmm", "baddbmm") or not arguments[0].is_cpu:
+            return operation(*arguments)
+        return operation(*(x.float() if torch.is_tensor(x) else x for x in arguments)).to(arguments[0].dtype)
+
+
 @pytest.mark.parametrize("case", SMALL + FULL)
 def test_mixed_precision_renders_within_40_db(case, tmp_path):
     """On the CPU the kernels' twins stand in, under its own autocast."""
     expected, generator = values(case), place(networks(case, tmp_path)[0], DEVICE)
-    with torch.autocast(DEVICE.type, torch.bfloat16):
+    with torch.autocast(DEVICE.type, torch.bfloat16), WideSums():
         image = generator(expected["ws"].to(DEVICE), expected["c_render"]).image.cpu()
     index = expected.get("image.index", slice(None))
     error = image[..., index, :][..., index].clamp(-1, 1) - expected["image"].clamp(-1, 1)
