@@ -10,6 +10,7 @@ import resource
 import signal
 import tempfile
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def main(minutes: float = 10, gibibytes: float = 2, seed: int = 0) -> None:
     cap = psutil.Process().memory_info().vms + int(gibibytes * 2**30)
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     rng, outcomes, end = random.Random(seed), Counter[str](), time.monotonic() + 60 * minutes
-    with tempfile.NamedTemporaryFile(suffix=".pkl") as file:
+    with tempfile.NamedTemporaryFile(suffix=".pkl") as file, warnings.catch_warnings(record=True) as warned:
         while time.monotonic() < end:
             (path := Path(file.name)).write_bytes(damaged(rng.choice(samples), rng))
             signal.alarm(LONGEST_LOAD)  # which ends the process
@@ -68,6 +69,7 @@ def main(minutes: float = 10, gibibytes: float = 2, seed: int = 0) -> None:
                 outcomes[f"UNCLEAR: {error}" if unclear else "refused"] += 1
             except Exception as error:
                 outcomes[f"CRASHED: {error!r:.200}"] += 1
+    outcomes.update(f"WARNED: {warning.message!s:.200}" for warning in warned)
     print(*(f"{count:7} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
     raise SystemExit(bool(outcomes.keys() - {"loaded", "refused"}))
 

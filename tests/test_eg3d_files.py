@@ -67,7 +67,15 @@ SMALL_PICKLE = pickle.dumps({"G_ema": torch.nn.Parameter(torch.arange(6.0).view(
 
 
 def test_tensors_keep_their_strides():
-    assert unpickle(SMALL_PICKLE)["G_ema"].tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert unpickle(SMALL_PICKLE)["G_ema"].tensor.tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+@pytest.mark.parametrize(
+    "change", [b"K\x00K\x07" + pickle.SETITEM, b"}\x8c\x01aNs" + pickle.BUILD, b"\x88NN\x87" + pickle.BUILD]
+)
+def test_a_file_cannot_change_a_tensor_once_it_is_read(change):
+    with pytest.raises(InputError, match="damaged"):
+        unpickle(pickle.dumps(torch.zeros(3), 3).removesuffix(pickle.STOP) + change + pickle.STOP)
 
 
 @given(st.integers(0, len(SMALL_PICKLE) - 1), st.binary(max_size=3))
@@ -77,7 +85,7 @@ def test_damage_gives_data_or_a_refusal(position, replacement):
     except InputError as error:
         assert str(error).startswith("it ")
     else:
-        assert isinstance(result, dict | tuple | str | int | bytes | torch.Tensor | None)
+        assert isinstance(result, dict | tuple | str | int | bytes | None)
 
 
 def test_the_architecture_comes_from_the_file_and_survives_saving(tmp_path):

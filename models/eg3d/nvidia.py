@@ -11,17 +11,17 @@ from torch import Tensor
 from podia.models.cameras import FACE_FOCAL, Rig, focal_from_fov
 from podia.models.eg3d.discriminator import DiscriminatorConfig
 from podia.models.eg3d.generator import GeneratorConfig, UpsamplerConfig
-from podia.models.eg3d.unpickle import Record
+from podia.models.eg3d.unpickle import Record, Sealed
 from podia.models.volume import Volume
 
 _UNUSED = ("resample_filter", "dataset_label_std")  # a constant, and a statistic of the training set
 
 
 def weights(network: Record) -> dict[str, Tensor]:
-    tensors = {name: tensor for name, tensor in network.walk() if not name.endswith(_UNUSED)}
-    if strangers := [name for name, tensor in tensors.items() if not isinstance(tensor, Tensor)]:
+    found = {name: value for name, value in network.walk() if not name.endswith(_UNUSED)}
+    if strangers := [name for name, value in found.items() if not isinstance(value, Sealed)]:
         raise TypeError(f"{strangers[0]} is not a tensor")
-    return tensors
+    return {name: value.tensor for name, value in found.items()}
 
 
 def generator_config(network: Record) -> GeneratorConfig:
@@ -41,7 +41,7 @@ def generator_config(network: Record) -> GeneratorConfig:
         widths=tuple(len(tensors[f"backbone.synthesis.b{size}.conv1.weight"]) for size in sizes),
         clamp=network.child("backbone.synthesis.b4.conv1")["conv_clamp"],
         plane_channels=plane_channels,
-        plane_axes=_plane_axes(network.child("renderer")["plane_axes"]),
+        plane_axes=_plane_axes(network.child("renderer")["plane_axes"].tensor),
         decoder_width=decoder_width,
         decoder_rate=network.child("decoder.net.0")["bias_gain"],
         feature_channels=len(tensors["decoder.net.2.weight"]) - 1,

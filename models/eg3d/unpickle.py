@@ -6,7 +6,7 @@ import pickle
 import pickletools
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,12 @@ class Record(dict[Any, Any]):
         return self
 
 
+class Sealed(NamedTuple):
+    """A tensor out of the file's reach. A pickle can index any object that it is given, or set its state."""
+
+    tensor: Tensor
+
+
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
         self.format = {"f8": "<d", "f4": "<f", "i8": "<q"}[code]
@@ -49,19 +55,19 @@ class _Dtype:
         pass
 
 
-def _storage(data: bytes) -> Tensor:
+def _storage(data: bytes) -> Sealed:
     """torch's legacy format: five pickles, a count and the elements. torch itself would run whatever these name."""
     stream = io.BytesIO(data)
     magic, _, system, count, _ = (_Reader(stream).read() for _ in range(5))
     if magic != _TORCH_MAGIC or not system["little_endian"]:
         raise ValueError("a tensor is not in torch's format")
-    return torch.from_numpy(np.frombuffer(data, "<f4", count, stream.tell() + 8).copy())
+    return Sealed(torch.from_numpy(np.frombuffer(data, "<f4", count, stream.tell() + 8).copy()))
 
 
-def _tensor(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object) -> Tensor:
-    if math.prod(shape) > storage.numel():
+def _tensor(storage: Sealed, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: object) -> Sealed:
+    if math.prod(shape) > storage.tensor.numel():
         raise ValueError("a tensor is larger than its data")
-    return storage.as_strided(shape, strides, offset)
+    return Sealed(storage.tensor.as_strided(shape, strides, offset))
 
 
 _RECORDS = (
