@@ -46,7 +46,7 @@ class EvaluateConfig(Config):
     truncation: Probability = TRUNCATION
 
 
-@stage(version=1)
+@stage(version=2)
 @torch.no_grad()
 def evaluate(
     job: Job,
