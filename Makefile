@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow test-gpu lint install
+.PHONY: demo test test-quality test-slow test-gpu lint install
 
 demo: install
-	$(BIN)/podia adapt "a horse" --preset mini --out podia-out
+	$(BIN)/podia adapt "a horse" --preset mini --fast --out podia-out
+	@echo
+	@echo 'Open podia-out/report.html in a browser. Then, after `source .venv/bin/activate`, try:'
+	@echo '  podia mesh podia-out/generator --texture --out meshes'
+	@echo '  podia adapt "an elephant" --preset mini --fast --out elephant'
+	@echo '  podia adapt "a cat" --preset photos --dataset YOUR_PHOTOS --out cats'
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-quality: install
+	$(BIN)/pytest -m quality
 
 test-slow: install
 	$(BIN)/pytest -m slow
@@ -25,6 +33,7 @@ lint: install
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev,dask,s3]"
-	touch $@
+	@echo "Installing into .venv, which takes a few minutes and about 7 GB"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[dev,dask,s3]"
+	@touch $@

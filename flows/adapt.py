@@ -13,7 +13,7 @@ from podia.tasks.references import Output
 
 
 def recorded(plan: Plan) -> list[Output]:
-    with plan.request.recording(Store(plan.run.store), outline(plan.request)):
+    with plan.request.recording(Store(plan.run.store), outline(plan.request, plan.dataset, plan.finds_cameras)):
         return stages(plan)
 
 
@@ -31,9 +31,11 @@ def adapt(
     store: str = "",
     device: str = "",
     force: tuple[str, ...] = (),
+    fast: bool = False,
 ) -> list[Output]:
     """Adapts the source generator to a prompt. `settings` has dotted keys, such as {"finetune.kimg": 20}."""
+    changes = (settings or {}) | ({"fast": True} if fast else {})
     request = Request(
-        prompt=prompt, subclasses=subclasses, debias=debias, preview=preview, preset=preset, settings=settings or {}
+        prompt=prompt, subclasses=subclasses, debias=debias, preview=preview, preset=preset, settings=changes
     )
     return recorded(make_plan(request, store, device or None, force))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from podia.flows.plan import Plan
 from podia.tasks import baselines
+from podia.tasks.cameras import cameras
 from podia.tasks.dataset import DatasetConfig, dataset
 from podia.tasks.datid import filter_targets, reconstructor
 from podia.tasks.depth import depth
@@ -50,7 +51,11 @@ def datid3d(plan: Plan) -> Output:
 
 
 def imported(plan: Plan) -> Output:
-    return dataset(plan.run, DatasetConfig(), plan.dataset) if isinstance(plan.dataset, Model) else plan.dataset
+    run, models = plan.run, plan.models
+    pictures = dataset(run, DatasetConfig(), plan.dataset) if isinstance(plan.dataset, Model) else plan.dataset
+    if not plan.finds_cameras:
+        return pictures
+    return cameras(run, plan.recipe.cameras, pictures, models.source, models.other, models.pose)
 
 
 def _translate(

@@ -37,3 +37,4 @@ class Plan(Config):
     run: Run
     models: Models = Models()
     dataset: Model | Output = Output(name="dataset", status="pending")
+    finds_cameras: bool = False

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from prefect.runtime import deployment
@@ -21,6 +22,7 @@ from podia.models.diffusion.denoiser import Schedule
 from podia.models.diffusion.folders import require_complete
 from podia.models.diffusion.text import tokenize
 from podia.models.files import Snapshot
+from podia.models.fit.config import FitConfig
 from podia.presets.models import DIFFUSION, blaming, fetch_model
 from podia.storage import sources
 from podia.storage.collections import Collection as Pictures
@@ -46,14 +48,18 @@ def make_plan(
     _check_scale(recipe, chosen)
     if request.preview:
         recipe = request.changed({f"{recipe.translation[0]}.count": min(SHOWN, recipe.translation[1].count)}).recipe()
-    run = make_run(store, chosen, dry_run).forcing(force, stages)
+    run, pictures = make_run(store, chosen, dry_run), dict[str, Any]()
+    if recipe.dataset:
+        found = locate_pictures(recipe.dataset, Store(run.store))
+        pictures = {"dataset": found, "finds_cameras": not _has_cameras(found)}
+        stages = outline(request, **pictures)
+    run = run.forcing(force, stages)
     run = run.model_copy(update={"id": request.id, "scale": recipe.scale, "batch": recipe.batch})
-    given = {"dataset": _labelled_pictures(recipe.dataset, Store(run.store))} if recipe.dataset else {}
     roles = {role for used in stages.values() for role in used if role}
     models = resolve(recipe, roles, download=not dry_run)
     if not dry_run:
         check_models(recipe, models, [*texts, *([recipe.instance.text(texts)] if recipe.instance.pick else [])])
-    return Plan(request=request, texts=texts, recipe=recipe, models=Models(**models), run=run, **given)
+    return Plan(request=request, texts=texts, recipe=recipe, models=Models(**models), run=run, **pictures)
 
 
 def make_run(store: str, device: torch.device, dry_run: bool) -> Run:
@@ -72,11 +78,10 @@ def require_gpu(needed: bool, device: str | None) -> torch.device:
     return chosen
 
 
-def _labelled_pictures(location: str, store: Store) -> Model | Output:
-    found = locate_pictures(location, store)
-    if not (Pictures(found.path).cameras if isinstance(found, Model) else found.figures.get("cameras", True)):
-        raise InputError(f"{location} has no cameras, which fine-tuning needs. Add EG3D's dataset.json to it.")
-    return found
+def _has_cameras(pictures: Model | Output) -> bool:
+    if isinstance(pictures, Model):
+        return bool(Pictures(pictures.path).cameras)
+    return bool(pictures.figures.get("cameras", True))
 
 
 def _check_scale(recipe: Recipe, device: torch.device) -> None:
@@ -122,6 +127,10 @@ def _check_generators(recipe: Recipe, paths: Mapping[str, Path]) -> None:
         sizes[role], direct = generator.config.resolution, getattr(recipe, recipe.method, None)
         if isinstance(direct, GuidedConfig) and not any(map(direct.trains.search, dict(generator.named_parameters()))):
             raise InputError(f"{recipe.method}.trains finds none of the generator's parameters.")
+    if isinstance(recipe.finetune, FitConfig):
+        if recipe.scale.ranks > recipe.finetune.batch:
+            raise InputError(f"scale.ranks is {recipe.scale.ranks}, but finetune.batch only {recipe.finetune.batch}.")
+        return
     if "discriminator" not in paths:
         return
     with blaming("models.discriminator"):

@@ -1,8 +1,8 @@
 """Every setting of an adaptation. A preset is one of these as TOML."""
 
-from typing import Self
+from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import StrictBool, ValidationInfo, field_validator, model_validator
 
 from podia.config import Config
 from podia.models.baselines.fusion import FusionConfig
@@ -11,6 +11,8 @@ from podia.models.diffusion.ppd import PpdConfig
 from podia.models.diffusion.prompts import PromptConfig
 from podia.models.eg3d.finetune import FinetuneConfig
 from podia.models.eg3d.inversion import InversionConfig
+from podia.models.fit.config import FitConfig
+from podia.tasks.cameras import CamerasConfig
 from podia.tasks.datid import DatidConfig
 from podia.tasks.evaluate import EvaluateConfig
 from podia.tasks.export import ExportConfig
@@ -39,7 +41,7 @@ class Locations(Config):
     features: str
     """For diversity and the kernel distance."""
     perceptual: str = ""
-    """For StyleGANFusion and inversion. By default `features`."""
+    """For the fast recipe, StyleGANFusion and inversion. By default `features`."""
     pose: str = ""
     """For the pose estimate. By default `features`."""
     judge: str = ""
@@ -48,9 +50,12 @@ class Locations(Config):
 
 class Recipe(Config):
     needs_gpu: bool = False
+    needs_dataset: bool = False
     method: str = "podia"
+    fast: StrictBool = False
+    """Fine-tune by podia's own short recipe, and not the paper's. `finetune` then has that recipe's settings."""
     dataset: str = ""
-    """Pictures with cameras, to fine-tune on in place of synthesized targets."""
+    """Pictures to fine-tune on in place of synthesized targets."""
     deliver: bool = True
     """Run `export` and `report`."""
     models: Locations
@@ -63,7 +68,8 @@ class Recipe(Config):
     pairs: PairsConfig
     ppd: PpdConfig = PpdConfig()
     synthesize: SynthesizeConfig = SynthesizeConfig()
-    finetune: FinetuneConfig = FinetuneConfig()
+    cameras: CamerasConfig = CamerasConfig()
+    finetune: FinetuneConfig | FitConfig = FinetuneConfig()
     export: ExportConfig = ExportConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     instance: InstanceConfig = InstanceConfig()
@@ -79,6 +85,11 @@ class Recipe(Config):
         if self.method == "datid3d":
             return "datid3d.synthesize", self.datid3d.synthesize
         return "synthesize", self.synthesize
+
+    @field_validator("finetune", mode="before")
+    @classmethod
+    def _follows_the_recipe(cls, table: Any, info: ValidationInfo) -> FinetuneConfig | FitConfig:
+        return (FitConfig if info.data.get("fast") else FinetuneConfig).model_validate(table)
 
     @model_validator(mode="after")
     def _has_enough_sources(self) -> Self:

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn.functional import interpolate, normalize
@@ -17,6 +18,8 @@ from podia.models.pretrained import load_pretrained, read_config, require_weight
 
 ENCODER_PARTS = {"": True}  # its files lie at the top of its folder
 PERCEPTUAL_LAYERS = 5
+
+EncoderSize = Annotated[int, Field(ge=32, le=1024)] | None  # pixels; None is the size that it was trained at
 
 
 class Encoder(ABC):
@@ -42,10 +45,18 @@ class Encoder(ABC):
 
     def distance(self, images: Tensor, others: Tensor) -> Tensor:
         """LPIPS [N] with equal weights in place of the learnt ones, so that any network will do."""
-        layers = list(zip(self(images)[1], self(others)[1], strict=True))
-        chosen = layers[:: max(1, len(layers) // PERCEPTUAL_LAYERS)]
-        gaps = [(normalize(a.float(), eps=1e-6) - normalize(b.float(), eps=1e-6)).square().sum(1) for a, b in chosen]
-        return torch.stack([gap.mean((1, 2)) for gap in gaps]).mean(0)
+        return map_distance(self.unit_maps(images), self.unit_maps(others))
+
+    def unit_maps(self, images: Tensor) -> list[Tensor]:
+        """About five of the maps, evenly spread, with a unit vector at each place."""
+        maps = self(images)[1]
+        return [normalize(x.float(), eps=1e-6) for x in maps[:: max(1, len(maps) // PERCEPTUAL_LAYERS)]]
+
+
+def map_distance(maps: Sequence[Tensor], others: Sequence[Tensor]) -> Tensor:
+    """[N], between two results of `unit_maps`."""
+    gaps = [(a - b).square().sum(1).mean((1, 2)) for a, b in zip(maps, others, strict=True)]
+    return torch.stack(gaps).mean(0)
 
 
 class Timm(Encoder):
@@ -118,5 +129,9 @@ def encoder_class(folder: Path) -> type[Timm] | type[VisionTransformer]:
     return Clip if kind == "clip" else VisionTransformer
 
 
-def load_encoder(folder: Path, device: torch.device) -> Encoder:
-    return encoder_class(folder)(folder, device)
+def load_encoder(folder: Path, device: torch.device, size: int | None = None) -> Encoder:
+    """`size` replaces the one that it was trained at. A CLIP has only that one."""
+    encoder = encoder_class(folder)(folder, device)
+    if size and not isinstance(encoder, Clip):
+        encoder.size = size
+    return encoder

@@ -47,12 +47,12 @@ def density_volume(subject: Subject, config: MeshConfig) -> tuple[Tensor, float]
 
 
 @torch.no_grad()
-def bare_mesh(subject: Subject, config: MeshConfig) -> Trimesh:
+def bare_mesh(subject: Subject, config: MeshConfig, specks: bool = False) -> Trimesh:
     """The whole surface of one identity, without colour."""
     axis = _axis(subject, config)
     border = 0 if subject.generator.config.volume.white_background else int(WALL_BORDER * len(axis))
     across, along = axis[border : len(axis) - border], axis[border:]  # the front stays, for muzzles and trunks
-    return extract_surface(subject.field.density, (across, across, along), config)
+    return extract_surface(subject.field.density, (across, across, along), config, specks)
 
 
 def _axis(subject: Subject, config: MeshConfig) -> Tensor:
@@ -61,18 +61,27 @@ def _axis(subject: Subject, config: MeshConfig) -> Tensor:
     return torch.linspace(-optics.volume.box / 2, optics.volume.box / 2, count, device=subject.ws.device)
 
 
-def extract_surface(density: Callable[[Tensor], Tensor], axes: tuple[Tensor, ...], config: MeshConfig) -> Trimesh:
-    """The closed, smoothed surface of a density, [1, M, 3] to [1, M], without its specks and its back wall."""
+def extract_surface(
+    density: Callable[[Tensor], Tensor], axes: tuple[Tensor, ...], config: MeshConfig, specks: bool = False
+) -> Trimesh:
+    """The closed, smoothed surface of a density, [1, M, 3] to [1, M], without its back wall."""
     grid, level = density_grid(density, *axes), config.level
     low, high = float(grid.amin()), float(grid.amax())
     if not low < level < high:
         raise NoSurfaceError(f"There is no surface at level {level:g}: the density runs from {low:.3g} to {high:.3g}.")
     behind = _wall_end(grid, axes[2], level)
     grid = pad(grid[:, :, behind:], (1,) * 6, value=low)  # closes what the box cuts through
-    cells, faces = _without_specks(*marching_cubes(grid, level))
+    cells, faces = marching_cubes(grid, level)
+    if not specks:
+        cells, faces = _without_specks(cells, faces)
     corner = torch.stack([axes[0][0], axes[1][0], axes[2][behind]])
     vertices = corner + (_smoothed(cells, faces, config.smoothing) - 1) * (axes[0][1] - axes[0][0])
     return Trimesh(vertices.cpu().numpy(), faces.cpu().numpy(), process=False)
+
+
+def without_specks(mesh: Trimesh) -> Trimesh:
+    vertices, faces = _without_specks(torch.tensor(mesh.vertices), torch.tensor(mesh.faces))
+    return Trimesh(vertices.numpy(), faces.numpy(), process=False)
 
 
 def within_budget(mesh: Trimesh, config: MeshConfig) -> Trimesh:
@@ -111,13 +120,13 @@ def _smoothed(vertices: Tensor, faces: Tensor, rounds: int) -> Tensor:
 
 
 def _without_specks(vertices: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
-    pieces = _pieces(faces, len(vertices))
+    pieces = piece_labels(faces, len(vertices))
     sizes = pieces.bincount()
     kept = (sizes >= SMALLEST_PIECE * sizes.max())[pieces]
     return vertices[kept], (kept.cumsum(0) - 1)[faces[kept[faces[:, 0]]]]
 
 
-def _pieces(faces: Tensor, count: int) -> Tensor:
+def piece_labels(faces: Tensor, count: int) -> Tensor:
     """For each vertex, the lowest that it is joined to. Here rather than in SciPy, so that it stays on the GPU."""
     roots = torch.arange(count, device=faces.device)
     while len(faces):

@@ -37,6 +37,7 @@ def adapt(
     subclasses: Sequence[str] = (),
     debias: bool = False,
     method: str | None = None,
+    fast: bool = False,
     instance: int | None = None,
     dataset: Place | None = None,
     preview: bool = False,
@@ -53,20 +54,25 @@ def adapt(
 
     `settings` has dotted keys, such as `{"finetune.kimg": 20}`, and overrides the TOML file `config`.
     `instance` picks the look of one target in the preview, and `dataset` takes the place of the targets.
+    `fast` fine-tunes by podia's own short recipe, and not the paper's.
     """
     if isinstance(subclasses, str):
         raise InputError(f"subclasses must be a list of texts, such as [{subclasses!r}].")
     chosen = {"instance.pick": instance, "dataset": dataset and str(dataset)}
-    changes = changes_of(config, {**(settings or {}), **{key: x for key, x in chosen.items() if x is not None}}, method)
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    changes = changes_of(config, {**(settings or {}), **chosen}, method, fast)
     request = Request(
         prompt=prompt, subclasses=tuple(subclasses), debias=debias, preview=preview, preset=preset, settings=changes
     )
     return fulfil(request, store, device, force, dry_run, out)
 
 
-def changes_of(config: Place | None, settings: Mapping[str, Any] | None, method: str | None) -> dict[str, Any]:
+def changes_of(
+    config: Place | None, settings: Mapping[str, Any] | None, method: str | None, fast: bool
+) -> dict[str, Any]:
     """The default method is left out, so that naming it asks for the same run."""
-    changes = read_changes(config, {**(settings or {}), **({"method": method.lower()} if method else {})})
+    chosen = ({"method": method.lower()} if method else {}) | ({"fast": True} if fast else {})
+    changes = read_changes(config, {**(settings or {}), **chosen})
     return {key: value for key, value in changes.items() if (key, value) != ("method", "podia")}
 
 

@@ -36,6 +36,7 @@ def batch(
     *,
     debias: bool = False,
     preview: bool = False,
+    fast: bool = False,
     preset: str = "full",
     config: Place | None = None,
     settings: Settings = None,
@@ -45,7 +46,7 @@ def batch(
     out: Place | None = None,
 ) -> list[Adaptation]:
     """Adapts to each prompt in a file, now. One that fails has an `error`, and does not stop the rest."""
-    entries, general = read_prompt_list(Path(file)), _general(preset, config, settings, preview)
+    entries, general = read_prompt_list(Path(file)), _general(preset, config, settings, preview, fast)
     url = make_plan(general, str(store or ""), device, dry_run=dry_run).run.store  # mistakes that all would share
     requests = [_request(entry, general, debias) for entry in entries]
     for request in () if dry_run else filter(_is_sayable, requests):
@@ -86,6 +87,7 @@ def serve(
     *,
     debias: bool = False,
     preview: bool = False,
+    fast: bool = False,
     preset: str = "full",
     config: Place | None = None,
     settings: Settings = None,
@@ -94,7 +96,7 @@ def serve(
     port: int = 4200,
 ) -> None:
     """Makes a deployment for each prompt in a file, and one for any other, and runs them until it is stopped."""
-    general = _general(preset, config, settings, preview)
+    general = _general(preset, config, settings, preview, fast)
     listed = [
         (_request(entry, general, debias), entry.cron) for entry in (read_prompt_list(Path(file)) if file else ())
     ]
@@ -108,9 +110,9 @@ def serve(
         serve_requests(server, general, listed, {"store": url, "device": device or ""})
 
 
-def _general(preset: str, config: Place | None, settings: Settings, preview: bool) -> Request:
+def _general(preset: str, config: Place | None, settings: Settings, preview: bool, fast: bool) -> Request:
     """What the prompts share. Its own prompt is one that the preset is sure to know."""
-    request = Request(prompt="", preview=preview, preset=preset, settings=changes_of(config, settings, None))
+    request = Request(prompt="", preview=preview, preset=preset, settings=changes_of(config, settings, None, fast))
     return request.model_copy(update={"prompt": request.recipe().pairs.source.caption})
 
 

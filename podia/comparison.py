@@ -23,6 +23,7 @@ from podia.tasks.progress import log
 COLUMNS = (
     *("text_match", "diversity", "kernel_distance", "yaw_error_deg", "estimated_yaw_error_deg", "view_error"),
     *("flatness", "right_species", "shape_error", "shape_missed", "targets_right_species", "targets_yaw_error_deg"),
+    *("detail", "relative_diversity", "look_carried", "holes", "floaters"),
 )
 
 
@@ -41,6 +42,7 @@ def compare(
     methods: Sequence[str] = (),
     subclasses: Sequence[str] = (),
     debias: bool = False,
+    fast: bool = False,
     preset: str = "full",
     config: Place | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -55,8 +57,9 @@ def compare(
     if subclasses and len(prompts) > 1:
         raise InputError("Subclasses belong to one prompt, so give only one.")
     shared = {"subclasses": tuple(subclasses), "debias": debias, "preset": preset}
+    settings = {"deliver": False, **(settings or {})}
     requests = [
-        Request(prompt=prompt, settings=changes_of(config, {"deliver": False, **(settings or {})}, method), **shared)
+        Request(prompt=prompt, settings=changes_of(config, settings, method, fast), **shared)
         for prompt in dict.fromkeys(prompts)
         for method in dict.fromkeys(["source", *map(str.lower, methods or METHODS)])
     ]

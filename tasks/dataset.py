@@ -24,7 +24,7 @@ from podia.tasks.stage import stage
 
 NAMED_IN_A_MESSAGE = 3
 # A run's target set is its first of these.
-WITH_PICTURES = ("dataset", "filter", "synthesize", "candidates", "render", "world")
+WITH_PICTURES = ("cameras", "dataset", "filter", "synthesize", "candidates", "render", "world")
 
 
 class DatasetConfig(Config):

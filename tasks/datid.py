@@ -19,10 +19,10 @@ from podia.models.metrics.pose import PoseProbe
 from podia.models.seeding import row_streams
 from podia.storage.manifest import Figures
 from podia.storage.shards import Row, rows_of
-from podia.tasks.evaluate import fit_probe
 from podia.tasks.job import SHOWN, Job
 from podia.tasks.progress import log
 from podia.tasks.references import Model, Output
+from podia.tasks.shots import fit_probe
 from podia.tasks.stage import stage
 from podia.tasks.synthesize import SynthesizeConfig
 from podia.tasks.tuning import encode, tune

@@ -12,7 +12,8 @@ SAMPLE = 20  # entries read
 def estimate_seconds(store: Store, spec: Spec, models: Sequence[str]) -> float | None:
     """The overall pace of entries made with the same `models`, times this one's amount of work."""
     earlier = filter(None, in_threads(store.manifest, store.children(spec.stage)[:SAMPLE]))
-    alike = [entry for entry in earlier if all(entry.spec.inputs.get(name) == spec.inputs[name] for name in models)]
+    same_recipe = (entry for entry in earlier if entry.spec.config.keys() == spec.config.keys())
+    alike = [entry for entry in same_recipe if all(entry.spec.inputs.get(name) == spec.inputs[name] for name in models)]
     seconds, amount = sum(entry.seconds for entry in alike), sum(_amount(entry.spec) for entry in alike)
     return round(seconds / amount * _amount(spec), 1) if alike else None
 

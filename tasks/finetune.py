@@ -1,6 +1,7 @@
 """The adapted generator."""
 
 from functools import cache, partial
+from statistics import pstdev
 
 import torch
 from PIL.Image import Image
@@ -13,10 +14,11 @@ from podia.models.eg3d.generator import Generator
 from podia.models.files import Snapshot, save_network
 from podia.models.images import resize, usable_pictures
 from podia.models.metrics.geometry import flatness
-from podia.models.metrics.problems import MOST_FLATNESS
+from podia.models.metrics.problems import MOST_FLATNESS, narrow_poses
 from podia.models.seeding import seeded
 from podia.models.views import Subject
 from podia.storage.manifest import Figures
+from podia.storage.shards import Row
 from podia.tasks.job import SHOWN, Job, pixels_of
 from podia.tasks.progress import log
 from podia.tasks.references import Model, Output
@@ -34,7 +36,7 @@ def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model
     if config.fresh_discriminator:
         critic = _fresh(critic.config, config.seed, job.device)
     source = snapshot(generator.path).generator(job.device)
-    pixels, cameras = _read_targets(job, targets, source.config.resolution)
+    pixels, cameras, _ = read_targets(job, targets, source.config.resolution)
     finetuner = Finetuner(config, source, critic, pixels, cameras, job.batch("finetune").size, job.team)
     figures = job.train(finetuner, config.steps, config.seed, partial(photograph, finetuner.average))
     if (loss := max(figures["generator"], figures["discriminator"])) > LARGEST_FINAL_LOSS:
@@ -47,13 +49,17 @@ def finetune(job: Job, config: FinetuneConfig, targets: Output, generator: Model
     return figures
 
 
-def _read_targets(job: Job, targets: Output, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Bytes [N, 3, R, R] and cameras [N, 25]."""
-    pixels, cameras = [], []
+def read_targets(job: Job, targets: Output, size: int) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
+    """Bytes [N, 3, R, R], cameras [N, 25], and the row of each one's source."""
+    pixels = torch.empty(targets.row_count, size, size, 3, dtype=torch.uint8).movedim(-1, 1)
+    labels: list[Row] = []
     for rows in job.read(targets.files):
-        pixels.append(pixels_of(rows, size))
-        cameras += [row["camera"] for row in rows]
-    return torch.cat(pixels), torch.tensor(cameras)
+        pixels[len(labels) : len(labels) + len(rows)] = pixels_of(rows, size)
+        labels += [row | {"image": None} for row in rows]
+    if not job.team.rank and (narrow := narrow_poses(pstdev(row["yaw"] for row in labels))):
+        log.warning("%s", narrow)
+    cameras = torch.tensor([row["camera"] for row in labels])
+    return pixels, cameras, [row.get("source_row", row["row"]) for row in labels]
 
 
 def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Discriminator:

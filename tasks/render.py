@@ -1,6 +1,6 @@
 """Source images and their cameras."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Annotated
 
@@ -49,7 +49,7 @@ def render(job: Job, config: RenderConfig, generator: Model) -> Figures:
     return {"images": config.count}
 
 
-def identity_seeds(seed: int, purpose: str, ids: range) -> list[int]:
+def identity_seeds(seed: int, purpose: str, ids: Iterable[int]) -> list[int]:
     """Seeds as `podia render` takes them."""
     return [derive_seed(seed, purpose, row) % 2**32 for row in ids]
 

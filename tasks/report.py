@@ -24,6 +24,12 @@ MEANINGS = {
     "source_text_match": "before adaptation",
     "source_diversity": "before adaptation",
     "kernel_distance": "to the target set; lower is better",
+    "relative_diversity": "how much seeds differ, over how much the targets do; 1 is as much",
+    "detail": "how far small features such as eyes are where the targets have them, from 0 to 1; higher is better",
+    "look_carried": "1 if seeds that were alike before adaptation stay alike, and 0 if that is chance",
+    "holes": "through a mesh, on average; 0 is best",
+    "floaters": "loose pieces beside a mesh, on average, of which the small ones are not exported; 0 is best",
+    "targets_yaw_spread_deg": "the standard deviation of the yaw that it was trained on",
     "yaw_error_deg": "between the camera and the face; lower is better",
     "estimated_yaw_error_deg": "the same, by a probe that was fitted on the source generators",
     "right_species": "the share of renders that the judge takes for the prompt's species",
@@ -37,7 +43,7 @@ MEANINGS = {
 }
 
 
-@stage(version=2)
+@stage(version=3)
 def report(
     job: Job,
     prompt: str,
@@ -64,7 +70,8 @@ def report(
         pictures=[(title, note, inline(job.store.read(file))) for title, (note, file) in shown.items() if file],
         viewer=mesh and scene_to_html(trimesh.load_scene(io.BytesIO(job.store.read(mesh)), "glb")) + TRUE_COLOURS,
         problems=[*metrics["problems"], *results.figures["problems"]],
-        metrics={name: value for name, value in metrics.items() if isinstance(value, int | float)},
+        metrics={name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        | {f"share of {text}": share for text, share in metrics.get("subclass_shares", {}).items()},
         meanings=MEANINGS,
         licences=results.licences,
         settings=settings | {"evaluation protocol": metrics["protocol"]},

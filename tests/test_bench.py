@@ -40,6 +40,10 @@ def test_every_row_runs_and_the_prompt_adds_what_was_left_out(little_work, monke
     assert printed.err.count("ppd: cached") == printed.err.count("export: done") == 2
     left_out = 598 * results["translate_s_per_image"] + 29.996 * results["finetune_s_per_kimg"]
     assert 60 * results["prompt_minutes"] >= 0.999 * (results["short_prompt_s"] + left_out)
+    fast = 598 * results["translate_s_per_image"] + 2.99 * results["fast_s_per_kimg"]
+    assert 60 * results["fast_prompt_minutes"] >= 0.999 * (results["short_prompt_s"] + fast)
+    shared = 0.5 * 1400 * results["translate_s_per_image"] + 4 * 1800 / results["ppd_images_per_s"]
+    assert 60 * (results["first_prompt_minutes"] - results["prompt_minutes"]) >= results["compile_s"] + shared
 
 
 def test_mistakes():

@@ -8,7 +8,7 @@ from podia import DivergedError, InputError
 from podia.models import training
 from podia.models.album import Album
 from podia.models.cameras import Rig, mirror
-from podia.models.eg3d import finetune
+from podia.models.eg3d import updates
 from podia.models.eg3d.augment import Augmentation
 from podia.models.eg3d.finetune import AdaptiveProbability, FinetuneConfig, Finetuner
 from podia.models.seeding import seeded, shuffled_rows
@@ -177,7 +177,7 @@ def test_a_step_in_bfloat16_follows_the_step_in_float32(monkeypatch):
     """The precision that GPUs train in, run here through the CPU's autocast."""
     exact = gradients_of_a_step(finetuner())
     monkeypatch.setattr("podia.models.eg3d.generator.EXACT_UP_TO", 4)
-    monkeypatch.setattr(finetune, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16))
+    monkeypatch.setattr(updates, "mixed_precision", lambda device: torch.autocast("cpu", torch.bfloat16))
     for expected, actual in zip(exact, gradients_of_a_step(finetuner()), strict=True):
         assert not torch.equal(actual, expected)
         assert torch.cosine_similarity(actual, expected, 0) > 0.95

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from helpers import DEVICE, MINI, relative_error, tiny_networks
+from test_fit import fitter
 
 from podia import load_generator
 from podia.models.cameras import Rig
@@ -54,6 +55,11 @@ def test_a_fine_tuning_step_never_drains_the_gpu(micro_batch):
     with never_waiting():
         losses = [trainer.step(index) for index in range(15, 17)]
     assert all(loss.isfinite() for loss in losses[1].values()) and len(losses[1]) == 5
+
+
+def test_a_fast_step_follows_the_cpus():
+    on_gpu, on_cpu = (train(fitter(device=device), 4, seed=0) for device in (DEVICE, CPU))
+    assert on_gpu["pixels"] == pytest.approx(on_cpu["pixels"], rel=0.1)
 
 
 def test_replayed_training_follows_ordinary_training():

@@ -154,6 +154,11 @@ HEALTHY = {
         ({"flatness": 0.95}, "flat"),
         ({"yaw_error_deg": 17}, "pose is lost"),
         ({"text_match": 0}, "no better"),
+        ({"relative_diversity": 0.1}, "10% as much as the targets"),
+        ({"detail": 0.2}, "eyes are missing"),
+        ({"holes": 2}, "have holes"),
+        ({"subclass_shares": {"pug": 0.9, "husky": 0.1}}, "10% of the images are 'husky'"),
+        ({"targets_yaw_spread_deg": 1}, "hardly vary in pose"),
     ],
 )
 def test_each_failure_is_told_in_words_with_what_to_try(change, words):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Annotated
 
 import torch
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from podia.config import Config, Probability
 from podia.errors import InputError
 from podia.models.cameras import mirror
-from podia.models.devices import Batch, download, mixed_precision, tensor_cores, upload
+from podia.models.devices import Batch, download, tensor_cores, upload
 from podia.models.eg3d.augment import Augmentation
-from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig, MicroBatch, micro_batches
+from podia.models.eg3d.discriminator import Discriminator, DiscriminatorConfig, MicroBatch
 from podia.models.eg3d.generator import Generator
 from podia.models.eg3d.losses import DENSITY_POINTS, Distortion, density_roughness, looks_fake, looks_real, r1_penalty
+from podia.models.eg3d.updates import Accumulator, freeze_styles, update_ema
 from podia.models.images import from_bytes
 from podia.models.seeding import shuffled_rows
 from podia.models.team import ALONE, Team
@@ -105,9 +106,8 @@ class Finetuner:
         self.config, self.pixels, self.cameras, self.device = config, pixels, cameras, generator.device
         self.average = copy.deepcopy(generator).requires_grad_(False)
         self.generator, self.discriminator = generator.requires_grad_(), discriminator.requires_grad_()
-        for name, parameter in generator.named_parameters():
-            if config.freeze_styles and (".mapping." in name or ".affine." in name):
-                parameter.requires_grad_(False)
+        if config.freeze_styles:
+            freeze_styles(generator)
         self.generator_adam = self._adam(generator, 1, config.density_interval if config.density_weight else 1)
         self.discriminator_adam = self._adam(
             discriminator, config.discriminator_pace, config.r1_interval if config.r1_gamma else 1
@@ -115,6 +115,7 @@ class Finetuner:
         self.team = team
         self.ada = AdaptiveProbability(self.device)
         self.micro_batch = Batch(min(micro_batch, config.batch), least=discriminator.config.group_size)
+        self.accumulator = Accumulator(config.batch, self.micro_batch, team, self.device)
 
     @property
     def parts(self) -> Parts:
@@ -155,7 +156,7 @@ class Finetuner:
             return looks_real(self.discriminator(*distortion(part).of_fake(fake.image, fake.raw), part(cameras)))
 
         self.discriminator.requires_grad_(False)
-        total = self._descend(self.generator_adam, loss)
+        total = self.accumulator.descend([self.generator_adam], loss)
         self.discriminator.requires_grad_()
         with torch.no_grad():
             mean_style = self.generator.styles(z, condition)[:, 0].mean(0)
@@ -172,7 +173,7 @@ class Finetuner:
             field = self.generator.field(self.generator.styles(part(z), part(condition)), noise.of(part))
             return self.config.density_weight * density_roughness(field, part(points), part(nudges))
 
-        return self._descend(self.generator_adam, loss, self.config.density_interval)
+        return self.accumulator.descend([self.generator_adam], loss, self.config.density_interval)
 
     def _discriminator_step(
         self, fake: tuple[Tensor, Tensor, Tensor], real: tuple[Tensor, Tensor], sigma: float
@@ -189,7 +190,7 @@ class Finetuner:
             part.fill(verdicts, real_logits)
             return looks_fake(fake_logits) + looks_real(real_logits)
 
-        total = self._descend(self.discriminator_adam, loss)
+        total = self.accumulator.descend([self.discriminator_adam], loss)
         self.team.add_up([verdicts])
         self.ada.observe(verdicts)
         return total
@@ -202,30 +203,7 @@ class Finetuner:
             inputs = (image.detach().requires_grad_(), raw.detach().requires_grad_())
             return self.config.r1_gamma / 2 * r1_penalty(self.discriminator(*inputs, part(cameras)), inputs).mean()
 
-        return self._descend(self.discriminator_adam, loss, self.config.r1_interval)
-
-    def _descend(self, adam: torch.optim.Adam, loss: Callable[[MicroBatch], Tensor], interval: int = 1) -> Tensor:
-        """One update on the mean of `loss` over the batch. Returns that mean."""
-        total = self.micro_batch.fit(partial(self._accumulate, adam, loss, interval))
-        gradients = [weight.grad for weight in adam.param_groups[0]["params"] if weight.grad is not None]
-        self.team.add_up([total, *gradients])
-        for gradient in gradients:
-            gradient.nan_to_num_(0, 1e5, -1e5)
-        adam.step()
-        adam.zero_grad()
-        return total
-
-    def _accumulate(
-        self, adam: torch.optim.Adam, loss: Callable[[MicroBatch], Tensor], interval: int, size: int
-    ) -> Tensor:
-        batch, total = self.config.batch, torch.zeros([], device=self.device)
-        adam.zero_grad()
-        for part in micro_batches(batch, self.discriminator.config.group_size, size, self.team):
-            with mixed_precision(self.device):
-                share = loss(part) * (len(part) / batch)
-            (share * interval).backward()
-            total += share.detach()
-        return total
+        return self.accumulator.descend([self.discriminator_adam], loss, self.config.r1_interval)
 
     def _adam(self, network: nn.Module, pace: float, interval: int) -> torch.optim.Adam:
         """A lazy regulariser takes extra steps, which the rate and the betas make up for."""
@@ -261,6 +239,5 @@ class Finetuner:
 
     @torch.no_grad()
     def _update_average(self) -> None:
-        weight = 1 - 0.5 ** (self.config.batch / (1000 * self.config.ema_kimg))
-        torch._foreach_lerp_(list(self.average.parameters()), list(self.generator.parameters()), weight)
+        update_ema(self.average, self.generator, self.config.batch, self.config.ema_kimg)
         self.average.backbone.mapping.w_avg.copy_(self.generator.backbone.mapping.w_avg)

@@ -16,16 +16,19 @@ from podia.bench.peers import ppd_training, translation
 from podia.bench.timing import WARM_STEPS, Stopwatch, TimedJob
 from podia.bench.weights import write_models
 from podia.errors import InputError, PodiaError
-from podia.flows.planning import make_plan, require_gpu
+from podia.flows.planning import make_plan, require_gpu, resolve
 from podia.flows.recipe import Recipe
 from podia.flows.request import Request
+from podia.models.diffusion.denoiser import Schedule
 from podia.models.files import Snapshot
+from podia.models.fit.config import FitConfig
 from podia.models.mesh import bare_mesh
 from podia.models.paint import finished_mesh
 from podia.models.training import CHECKPOINT_SECONDS
 from podia.models.views import Subject
 from podia.presets import read_settings, validate
 from podia.storage.store import scratch_folder
+from podia.tasks import fit
 from podia.tasks.depth import depth
 from podia.tasks.finetune import finetune
 from podia.tasks.job import Job
@@ -36,10 +39,11 @@ from podia.tasks.references import Output
 from podia.tasks.render import render
 from podia.tasks.synthesize import synthesize
 
-ROWS = ("finetune", "translate", "ppd", "render", "mesh", "prompt", "cgnerf")
+ROWS = ("finetune", "fast", "translate", "ppd", "render", "mesh", "prompt", "cgnerf")
 KEYS = (
     *("finetune_s_per_kimg", "finetune_peak_gib", "translate_s_per_image", "ppd_images_per_s"),
     *("render_ms_per_image", "mesh_s", "compile_s", "prompt_minutes", "cgnerf_s_per_step"),
+    *("fast_s_per_kimg", "fast_prompt_minutes", "first_prompt_minutes"),
 )
 PROMPT = "a horse"
 RENDERED, TRANSLATED, PAIRED, STEPS = 1000, 200, 4, 64  # how much work is timed
@@ -54,7 +58,8 @@ def benchmark(
     """Times these rows, or all of them. Every key is there, and is None if its row was not asked for."""
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"There is no row {unknown[0]!r}. Choose from: {', '.join(ROWS)}.")
-    recipe = validate(Recipe, read_settings(preset))
+    if (recipe := validate(Recipe, read_settings(preset))).needs_dataset:
+        raise InputError(f"The preset {preset} has no prompt to time. Choose full or mini.")
     chosen = torch.empty(0, device=require_gpu(recipe.needs_gpu, device)).device  # with its index: it stays one GPU
     name = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else f"cpu, {torch.get_num_threads()} threads"
     results: dict[str, Any] = {"device": name, "torch": torch.__version__, "preset": preset} | dict.fromkeys(KEYS)
@@ -100,7 +105,7 @@ class Bench:
 
     @cached_property
     def depths(self) -> Output:
-        return depth.alone(Job, self.run, self.sources, self.models.depth_guided)
+        return depth.alone(self.job, self.run, self.sources, self.models.depth_guided)
 
     @cached_property
     def specialised(self) -> Output:
@@ -123,6 +128,21 @@ class Bench:
         finetune.alone(self.job, self.run, self.recipe.finetune, targets, self.models.source, self.models.discriminator)
         memory = {"finetune_peak_gib": torch.cuda.max_memory_allocated(self.device) / 2**30} if on_gpu else {}
         return {"finetune_s_per_kimg": 1000 * self.watch["finetune"] / self.recipe.finetune.batch} | memory
+
+    @cached_property
+    def fitting(self) -> tuple[float, float]:
+        """The fast recipe's seconds for a kimg, and for its whole stage. Source images stand in for targets."""
+        whole = validate(Recipe, read_settings(self.preset, overrides={"fast": True})).finetune
+        assert isinstance(whole, FitConfig)
+        short = whole.model_copy(update={"kimg": (WARM_STEPS + STEPS - 0.5) * whole.batch / 1000})
+        encoder = resolve(self.recipe, ["perceptual"])["perceptual"] if whole.needs_encoder else None
+        job = partial(TimedJob, watch=(watch := Stopwatch()))
+        made = fit.finetune.alone(job, self.run, short, 0, self.sources, self.models.source, encoder)
+        pace = 1000 * watch["finetune"] / whole.batch
+        return pace, (made.seconds or 0) + pace * (whole.kimg - short.kimg)
+
+    def time_fast(self) -> Figures:
+        return {"fast_s_per_kimg": self.fitting[0]}
 
     def time_finetune(self) -> Figures:
         return self.fine_tuning
@@ -161,7 +181,27 @@ class Bench:
         translating = self.seconds_per_image * (self.whole.synthesize.count - SHORT_TARGETS)
         cold, warm = self._adapt("a horse"), self._adapt("a rabbit")
         minutes = (warm + translating + finetuning + checkpoints) / 60
-        return {"compile_s": cold - warm, "short_prompt_s": warm, "prompt_minutes": minutes}
+        return {
+            "compile_s": cold - warm,
+            "short_prompt_s": warm,
+            "prompt_minutes": minutes,
+            "fast_prompt_minutes": (warm + translating + self.fitting[1]) / 60,
+            "first_prompt_minutes": minutes + (cold - warm + self._shared_seconds()) / 60,
+        }
+
+    def _shared_seconds(self) -> float:
+        """The stages that only the first prompt runs, at the measured rates."""
+        whole, paired = self.whole, self.whole.pairs
+        translations = paired.count * (paired.source.translations + paired.other.translations)
+        schedule = Schedule.load(self.models.general.path)
+        depth_of_noise = len(paired.sampling.timesteps(schedule)) / len(whole.synthesize.sampling.timesteps(schedule))
+        ppd_steps = whole.ppd.epochs * (translations + 2 * paired.count) / whole.ppd.batch
+        return (
+            self._pace(self.sources) * (whole.render.count + 2 * paired.count)
+            + self._pace(self.depths) * whole.render.count
+            + self.seconds_per_image * depth_of_noise * translations
+            + self._pace(self.specialised) * ppd_steps
+        )
 
     def _adapt(self, prompt: str) -> float:
         short = self.settings | {"synthesize.count": SHORT_TARGETS, "finetune.kimg": self._kimg(SHORT_STEPS)}

@@ -85,6 +85,9 @@ def write_models(folder: Path, device: torch.device) -> dict[str, str]:
         shutil.copytree(general / part, depth_guided / part)
     write_index(general)
     locations = {"source": eg3d, "other": eg3d, "general": general, "depth_guided": depth_guided}
+    with seeded("bench"):
+        save_for_hf(timm.create_model("vgg16.tv_in1k"), str(folder / "perceptual"), safe_serialization=True)
+    locations["perceptual"] = folder / "perceptual"
     return {role: str(path) for role, path in locations.items()} | write_encoders(folder)
 
 

@@ -10,6 +10,7 @@ from podia.cli.options import (
     Debias,
     Device,
     DryRun,
+    Fast,
     Force,
     Json,
     Overrides,
@@ -29,7 +30,7 @@ from podia.errors import PodiaError
 if TYPE_CHECKING:
     from podia.results import Outcome, Stage
 
-HEADLINES = ("text_match", "diversity", "yaw_error_deg", "flatness")
+HEADLINES = ("text_match", "diversity", "detail", "yaw_error_deg", "flatness", "holes")
 
 
 @app.command(sort_key=0)
@@ -44,6 +45,7 @@ def adapt(
     dataset: str | None = None,
     template: str | None = None,
     preview: Preview = False,
+    fast: Fast = False,
     setup: Setup = Setup(),
     force: Force = (),
     dry_run: DryRun = False,
@@ -57,7 +59,7 @@ def adapt(
         subclass: A kind of the subject; repeat it. Each gets an equal share of the targets.
         method: podia (the default), sd, dgd, ppd, datid3d, nada, hyperdomainnet or styleganfusion.
         instance: Follow the look of one target in the preview: 1 to 8, from the left.
-        dataset: Fine-tune on these pictures and cameras, in place of targets: a folder, a zip or a URI in the store.
+        dataset: Fine-tune on these pictures of heads: a folder, a zip or a URI in the store. Cameras are optional.
         template: The text around the subject, with {} in its place.
         out: A folder to copy the results to.
     """
@@ -69,6 +71,7 @@ def adapt(
         dataset=dataset,
         debias=debias,
         preview=preview,
+        fast=fast,
         force=force,
         dry_run=dry_run,
         out=out,
@@ -99,6 +102,7 @@ def batch(
     *,
     debias: Debias = False,
     preview: Preview = False,
+    fast: Fast = False,
     setup: Setup = Setup(),
     dry_run: DryRun = False,
     out: str | None = None,
@@ -110,7 +114,7 @@ def batch(
         file: One prompt a line, or a CSV with the columns prompt and perhaps subclasses, seed and cron.
         out: A folder to copy the results to, in a folder for each prompt.
     """
-    results = podia.batch(file, debias=debias, preview=preview, dry_run=dry_run, out=out, **setup.keywords())
+    results = podia.batch(file, debias=debias, preview=preview, fast=fast, dry_run=dry_run, out=out, **setup.keywords())
     _report_outcomes(results, dry_run, json)
 
 
@@ -143,6 +147,7 @@ def serve(
     *,
     debias: Debias = False,
     preview: Preview = False,
+    fast: Fast = False,
     setup: Setup = Setup(),
     port: Port = 4200,
 ) -> None:
@@ -151,7 +156,7 @@ def serve(
     Args:
         file: As for batch. Without one, start prompts from the UI.
     """
-    podia.serve(file, debias=debias, preview=preview, port=port, **setup.keywords())
+    podia.serve(file, debias=debias, preview=preview, fast=fast, port=port, **setup.keywords())
 
 
 def _about(stages: Sequence["Stage"]) -> str:

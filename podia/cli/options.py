@@ -19,7 +19,9 @@ Device = Annotated[str | None, Parameter(help="cpu, cuda or cuda:N. By default t
 GeneratorName = Annotated[str, Parameter(help="A folder that podia saved, an EG3D pickle, or a preset's name.")]
 Seeds = Annotated[str, Parameter(help="Identities, such as 0-2,7.")]
 OutFolder = Annotated[str, Parameter(help="The folder to write to.")]
-Preset = Annotated[str, Parameter(help="full (the published models; needs a GPU) or mini (ships with podia).")]
+Preset = Annotated[
+    str, Parameter(help="full (the published models; needs a GPU), mini (ships with podia) or photos (with --dataset).")
+]
 Overrides = Annotated[Texts, Parameter(name="--set", help="One setting, such as finetune.kimg=20; repeat it.")]
 StoreUrl = Annotated[
     str | None, Parameter(help="A folder or fsspec URL. By default PODIA_STORE, or else ~/.podia/store.")
@@ -27,6 +29,7 @@ StoreUrl = Annotated[
 Debias = Annotated[
     Flag, Parameter(help="Use the paper's subclasses (bear, dog, zootopia, 3D animation characters, human face).")
 ]
+Fast = Annotated[Flag, Parameter(help="Fine-tune by podia's own short recipe, and not the paper's.")]
 Preview = Annotated[Flag, Parameter(help="Stop after a few source and target pairs.")]
 Force = Annotated[Texts, Parameter(help="A stage to run again although it is cached; repeat it.")]
 DryRun = Annotated[Flag, Parameter(help="List what is cached, what would run, and how long that should take.")]

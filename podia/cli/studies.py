@@ -5,7 +5,7 @@ from pathlib import Path
 from cyclopts import App
 
 import podia
-from podia.cli.options import Debias, DryRun, Json, Setup, StoreUrl, Texts, app, quoted, records, report, table
+from podia.cli.options import Debias, DryRun, Fast, Json, Setup, StoreUrl, Texts, app, quoted, records, report, table
 from podia.errors import PodiaError
 
 SHOWN_COLUMNS = ("method", "text_match", "diversity", "yaw_error_deg", "flatness", "shape_error", "seconds")
@@ -19,6 +19,7 @@ def compare(
     method: Texts = (),
     subclass: Texts = (),
     debias: Debias = False,
+    fast: Fast = False,
     setup: Setup = Setup(),
     dry_run: DryRun = False,
     out: str | None = None,
@@ -33,7 +34,14 @@ def compare(
         out: A folder to copy the results to.
     """
     result = podia.compare(
-        prompts, methods=method, subclasses=subclass, debias=debias, dry_run=dry_run, out=out, **setup.keywords()
+        prompts,
+        methods=method,
+        subclasses=subclass,
+        debias=debias,
+        fast=fast,
+        dry_run=dry_run,
+        out=out,
+        **setup.keywords(),
     )
     lines = [["prompt", "method", "would run"] if dry_run else ["prompt", *SHOWN_COLUMNS]]
     for row, run in zip(result.rows, result.runs, strict=True):

@@ -65,7 +65,7 @@ def bench(*rows: str, preset: str = "full", no_peers: Flag = False, device: Devi
     """Time the stages on this machine. It needs no network.
 
     Args:
-        rows: finetune, translate, ppd, render, mesh, prompt or cgnerf. By default all.
+        rows: finetune, fast, translate, ppd, render, mesh, prompt or cgnerf. By default all.
         preset: full (the published sizes, with random weights; needs a GPU) or mini.
         no_peers: Leave out diffusers and plain PyTorch, which take most of the time.
     """

@@ -23,10 +23,22 @@ Settings = TypeVar("Settings", bound=BaseModel)
 def read_settings(
     preset: str, file: str | Path | None = None, overrides: Mapping[str, Any] | None = None, folder: Path = FOLDER
 ) -> Table:
-    """A preset, under a file, under overrides whose keys are dotted."""
+    """A preset, under a file, under overrides whose keys are dotted.
+
+    With the setting `fast`, the preset's `when_fast` tables come first, and their `finetune` replaces its own.
+    """
     if preset not in (names := sorted(path.stem for path in folder.glob("*.toml"))):
         raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(names)}.")
-    return _merge(_read(folder / f"{preset}.toml"), read_changes(file, overrides))
+    table, changes = _read_preset(folder, preset), read_changes(file, overrides)
+    when_fast = table.pop("when_fast", {})
+    if when_fast and changes.get("fast", table.get("fast")):
+        table = _merge(table | {"finetune": {}}, when_fast)
+    return _merge(table, changes)
+
+
+def _read_preset(folder: Path, name: str) -> Table:
+    table = _read(folder / f"{name}.toml")
+    return _merge(_read_preset(folder, table.pop("extends")), table) if "extends" in table else table
 
 
 def read_changes(file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:
@@ -62,6 +74,8 @@ def validate(model: type[Settings], table: Table) -> Settings:
             while isinstance(value, dict) and value:
                 name, value = next(iter(value.items()))
                 key = f"{key}.{name}"
+            if key in known:
+                raise InputError(f"{key} belongs to the other recipe. Add --fast, or leave it out.") from None
             same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
             (likely,) = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0)
             raise InputError(f"There is no setting {key!r}. Did you mean {likely!r}?") from None
@@ -73,7 +87,7 @@ def _keys(model: type[BaseModel]) -> list[str]:
     for name, field in model.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
         groups = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
-        keys += [f"{name}.{key}" for key in _keys(groups[0])] if groups else [name]
+        keys += [f"{name}.{key}" for group in groups for key in _keys(group)] if groups else [name]
     return keys
 
 
