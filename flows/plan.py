@@ -38,3 +38,7 @@ class Plan(Config):
     models: Models = Models()
     dataset: Model | Output = Output(name="dataset", status="pending")
     finds_cameras: bool = False
+
+    @property
+    def inputs(self) -> list[Model | Output | None]:
+        return [self.dataset, *dict(self.models).values()]

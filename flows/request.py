@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from podia.config import Config
 from podia.errors import PodiaError
 from podia.flows.recipe import Recipe
-from podia.presets import read_changes, read_settings, validate
+from podia.presets import merge, read_changes, read_settings, validate
 from podia.storage.keys import key_of
 from podia.storage.runs import Flow, RunRecord, note_failure, open_run
 from podia.storage.sources import from_anywhere
@@ -29,11 +29,17 @@ class AnyRequest(Config):
     """Laid over the preset."""
 
     def changed(self, overrides: Mapping[str, Any] | None) -> Self:
-        return self.model_copy(update={"settings": read_changes(overrides={**self.settings, **(overrides or {})})})
+        settings = merge(read_changes(overrides=self.settings), read_changes(overrides=overrides))
+        return self.model_copy(update={"settings": settings})
 
     @property
     def id(self) -> str:
         return key_of(self._portable())[:8]
+
+    @property
+    def result(self) -> str | None:
+        """What a folder that holds its files is marked with. None lets any run replace them."""
+        return self.id
 
     def record(self, store: Store, stages: Iterable[str]) -> None:
         asked = {"id": self.id, "flow": self.flow, "prompt": self.prompt, "request": self._portable()}
@@ -67,6 +73,10 @@ class Request(AnyRequest):
     subclasses: tuple[str, ...] = ()
     debias: bool = False
     preview: bool = False
+
+    @property
+    def result(self) -> str | None:
+        return None if self.preview else self.id
 
     def recipe(self) -> Recipe:
         return validate(Recipe, read_settings(self.preset, overrides=self.settings))

@@ -22,7 +22,12 @@ def run_flow(flow: Flow[..., list[Output]], *arguments: Any) -> list[Output]:
         while time.monotonic() < deadline and not _all_recorded(state, client.read_task_runs(flow_run_filter=this_run)):
             time.sleep(0.1)
         server.tell(f"-{state.state_details.flow_run_id}")
-    return list(state.result())
+    return _outputs(state)
+
+
+def _outputs(state: State[list[Output]]) -> list[Output]:
+    """Under a running event loop, as in Jupyter, Prefect would otherwise return a coroutine."""
+    return list(state.result(_sync=True))  # type: ignore[call-overload]
 
 
 def _guard(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
@@ -34,5 +39,5 @@ def _all_recorded(flow_state: State[list[Output]], tasks: list[TaskRun]) -> bool
     """A completed flow has a task for each output, and a failed one ends with the task that failed."""
     ended = {task.name: task.state for task in tasks if task.state and task.state.is_final()}
     if flow_state.is_completed():
-        return all(output.name in ended for output in flow_state.result())
+        return all(output.name in ended for output in _outputs(flow_state))
     return not all(state.is_completed() for state in ended.values())

@@ -43,6 +43,7 @@ def prefect_server(port: int | None = None) -> Iterator[Server]:
         yield outer
         return
     with ExitStack() as cleanup:
+        cleanup.enter_context(_no_proxy_for_loopback())
         server = _users(cleanup) if require_users_server() else _own(port, cleanup)
         cleanup.callback(_current.reset, _current.set(server))
         yield server
@@ -65,8 +66,7 @@ def _own(port: int | None, cleanup: ExitStack) -> Server:
     log.info("Starting a %sPrefect server", "" if port else "temporary ")
     api, home = f"http://127.0.0.1:{(number := _free_port(port))}/api", get_current_settings().home
     cleanup.enter_context(temporary_settings({PREFECT_API_URL: api}))
-    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
-    command += ["--host=127.0.0.1", f"--port={number}", "--log-level=error", "--lifespan=on"]
+    command = [sys.executable, "-P", "-m", "podia.flows.gate", str(number)]
     bare = {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_UI_ENABLED": "false"}
     options = {"PREFECT__SERVER_FINAL": "1", "PREFECT_SERVER_UI_API_URL": "/api"} | ({} if port else bare)
     home.mkdir(parents=True, exist_ok=True)
@@ -97,8 +97,21 @@ def _guardian(server_command: list[str], options: dict[str, str], cleanup: ExitS
 
 
 def _trouble() -> Exception | None:
-    with get_client(sync_client=True) as client:
+    with _no_proxy_for_loopback(), get_client(sync_client=True) as client:
         return client.api_healthcheck()
+
+
+@contextmanager
+def _no_proxy_for_loopback() -> Iterator[None]:
+    """A proxy cannot reach this machine's own server. Prefect's clients, and its processes, read the environment."""
+    before = os.environ.get("no_proxy")
+    listed = before or os.environ.get("NO_PROXY", "")
+    os.environ["no_proxy"] = listed if listed == "*" else f"{listed},127.0.0.1,localhost".lstrip(",")
+    try:
+        yield
+    finally:
+        os.environ.pop("no_proxy", None)
+        os.environ.update({} if before is None else {"no_proxy": before})
 
 
 def _free_port(wanted: int | None) -> int:

@@ -80,24 +80,20 @@ def grid(cells: Sequence[Sequence[Image]], tile: int) -> Image:
 
 
 def write_video(frames: Iterable[Image], path: Path, fps: float) -> None:
-    """The format follows the suffix. The file appears only once it is whole."""
-    partial, rate = path.with_name(f".{path.name}"), Fraction(fps).limit_denominator(100)
-    try:
-        with av.open(partial, "w", form := path.suffix[1:].lower()) as film:
-            is_gif = form == "gif"
-            stream = film.add_stream("gif", rate) if is_gif else film.add_stream("h264", rate, {"crf": "18"})
-            assert isinstance(stream, av.VideoStream)
-            stream.pix_fmt = "pal8" if is_gif else "yuv420p"
-            for number, picture in enumerate(frames):
-                if not number:
-                    stream.width, stream.height = picture.size
-                frame = _with_palette(picture) if is_gif else av.VideoFrame.from_image(picture)
-                frame.pts = number
-                film.mux(stream.encode(frame))
-            film.mux(stream.encode())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """The format follows the suffix."""
+    rate = Fraction(fps).limit_denominator(100)
+    with av.open(path, "w", form := path.suffix[1:].lower()) as film:
+        is_gif = form == "gif"
+        stream = film.add_stream("gif", rate) if is_gif else film.add_stream("h264", rate, {"crf": "18"})
+        assert isinstance(stream, av.VideoStream)
+        stream.pix_fmt = "pal8" if is_gif else "yuv420p"
+        for number, picture in enumerate(frames):
+            if not number:
+                stream.width, stream.height = picture.size
+            frame = _with_palette(picture) if is_gif else av.VideoFrame.from_image(picture)
+            frame.pts = number
+            film.mux(stream.encode(frame))
+        film.mux(stream.encode())
 
 
 def _with_palette(picture: Image) -> av.VideoFrame:

@@ -1,7 +1,6 @@
 """`podia.adapt`, and what it returns."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from podia.errors import InputError
@@ -11,9 +10,10 @@ from podia.flows.plan import Plan
 from podia.flows.planning import make_plan
 from podia.flows.request import Request
 from podia.flows.runtime import run_flow
-from podia.places import Place, local_folder
+from podia.places import Place
 from podia.presets import read_changes
-from podia.results import Outcome, deliver, stages_of
+from podia.results import Outcome, deliver, destination, stages_of
+from podia.storage.destination import Destination
 from podia.storage.manifest import Figures, File
 from podia.storage.store import Store
 from podia.tasks.progress import log
@@ -49,12 +49,14 @@ def adapt(
     force: Sequence[str] = (),
     dry_run: bool = False,
     out: Place | None = None,
+    overwrite: bool = False,
 ) -> Adaptation:
     """Adapts the source generator to a prompt, reusing whatever the store already holds.
 
     `settings` has dotted keys, such as `{"finetune.kimg": 20}`, and overrides the TOML file `config`.
     `instance` picks the look of one target in the preview, and `dataset` takes the place of the targets.
     `fast` fine-tunes by podia's own short recipe, and not the paper's.
+    `overwrite` lets the results replace another run's in `out`.
     """
     if isinstance(subclasses, str):
         raise InputError(f"subclasses must be a list of texts, such as [{subclasses!r}].")
@@ -64,7 +66,7 @@ def adapt(
     request = Request(
         prompt=prompt, subclasses=tuple(subclasses), debias=debias, preview=preview, preset=preset, settings=changes
     )
-    return fulfil(request, store, device, force, dry_run, out)
+    return fulfil(request, store, device, force, dry_run, out, overwrite)
 
 
 def changes_of(
@@ -83,14 +85,20 @@ def outputs_of(plan: Plan) -> list[Output]:
 
 
 def fulfil(
-    request: Request, store: Place | None, device: str | None, force: Sequence[str], dry_run: bool, out: Place | None
+    request: Request,
+    store: Place | None,
+    device: str | None,
+    force: Sequence[str],
+    dry_run: bool,
+    out: Place | None,
+    overwrite: bool,
 ) -> Adaptation:
     plan = make_plan(request, str(store or ""), device, force, dry_run)
-    folder = local_folder(out) if out and not dry_run else None
-    return describe(plan, outputs_of(plan), folder)
+    folder = destination(out, request.result, overwrite, plan.run.store, plan.inputs) if out and not dry_run else None
+    return describe(request, Store(plan.run.store), outputs_of(plan), folder)
 
 
-def describe(plan: Plan, outputs: Sequence[Output], out: Path | None) -> Adaptation:
+def describe(request: Request, store: Store, outputs: Sequence[Output], out: Destination | None) -> Adaptation:
     finished = {output.name: output for output in outputs if output.status != "pending"}
     adapted = next((output for output in finished.values() if "generator.json" in output.files), None)
     files: dict[str, File] = {}
@@ -100,12 +108,12 @@ def describe(plan: Plan, outputs: Sequence[Output], out: Path | None) -> Adaptat
     files |= {
         name: file for key in ("export", "report") if key in finished for name, file in finished[key].files.items()
     }
-    places = deliver(files, Store(plan.run.store), out)
+    places = deliver(files, store, out)
     return Adaptation(
-        prompt=plan.request.prompt,
-        method=plan.recipe.method,
-        run=plan.request.id,
-        texts=plan.texts,
+        prompt=request.prompt,
+        method=request.recipe().method,
+        run=request.id,
+        texts=request.texts(),
         stages=stages_of(outputs),
         preview=places.get(PREVIEW),
         generator=places.get("generator"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from podia import adaptation, conditioned
 from podia.adaptation import Adaptation, changes_of
@@ -16,17 +16,26 @@ from podia.flows.request import AnyRequest, Request
 from podia.flows.server import prefect_server
 from podia.places import Place, local_folder
 from podia.prompt_lists import Entry, read_prompt_list
-from podia.results import Outcome, message_of
+from podia.results import Outcome, destination, message_of
 from podia.storage.heartbeats import settle
 from podia.storage.keys import slug
+from podia.storage.manifest import Manifest
 from podia.storage.runs import RunRecord, records, summaries
 from podia.storage.store import Store, readable_store, store_url
 from podia.tasks.progress import log
+from podia.tasks.references import Output
 
-# For each flow: its request, what fulfils one, and what that gives.
-_FLOWS: dict[str, tuple[type[AnyRequest], Callable[..., Any], type[Outcome]]] = {
-    "adapt": (Request, adaptation.fulfil, Adaptation),
-    "cgnerf": (CgNerfRequest, conditioned.fulfil, conditioned.CgNerfTraining),
+
+class _Flow(NamedTuple):
+    request: type[AnyRequest]
+    fulfil: Callable[..., Any]
+    describe: Callable[..., Any]
+    outcome: type[Outcome]
+
+
+_FLOWS = {
+    "adapt": _Flow(Request, adaptation.fulfil, adaptation.describe, Adaptation),
+    "cgnerf": _Flow(CgNerfRequest, conditioned.fulfil, conditioned.describe, conditioned.CgNerfTraining),
 }
 Settings = Mapping[str, Any] | None
 
@@ -44,6 +53,7 @@ def batch(
     device: str | None = None,
     dry_run: bool = False,
     out: Place | None = None,
+    overwrite: bool = False,
 ) -> list[Adaptation]:
     """Adapts to each prompt in a file, now. One that fails has an `error`, and does not stop the rest."""
     entries, general = read_prompt_list(Path(file)), _general(preset, config, settings, preview, fast)
@@ -51,7 +61,7 @@ def batch(
     requests = [_request(entry, general, debias) for entry in entries]
     for request in () if dry_run else filter(_is_sayable, requests):
         request.record(Store(url), outline(request))  # so that `resume` also finds those that never started
-    return _fulfil_all(requests, url, device, dry_run, out)
+    return _fulfil_all(requests, url, device, dry_run, out, overwrite)
 
 
 def resume(
@@ -62,6 +72,7 @@ def resume(
     device: str | None = None,
     dry_run: bool = False,
     out: Place | None = None,
+    overwrite: bool = False,
 ) -> list[Adaptation | conditioned.CgNerfTraining]:
     """Goes on with the run whose id or prompt is given, or with every run in the store that stopped unfinished."""
     where = readable_store(store)
@@ -70,8 +81,27 @@ def resume(
         raise InputError(f"There is no run {run!r} in {where.uri()}. `podia runs` lists them.")
     if not chosen:
         log.info("No run in %s has stopped unfinished.", where.uri())
-    requests = [_FLOWS[found.flow][0].model_validate(found.request).changed(settings) for found in chosen]
-    return _fulfil_all(requests, store_url(store), device, dry_run, out)
+    requests = [_FLOWS[found.flow].request.model_validate(found.request).changed(settings) for found in chosen]
+    copied, unfinished = [], []
+    for record, request in zip(chosen, requests, strict=True):
+        if request.id == record.id and (outputs := _finished_outputs(where, record)):
+            copied.append(_copy(request, where, outputs, None if dry_run else out, overwrite))
+        else:
+            unfinished.append(request)
+    return [*copied, *_fulfil_all(unfinished, store_url(store), device, dry_run, out, overwrite)]
+
+
+def _finished_outputs(store: Store, run: RunRecord) -> list[Output]:
+    """What its record names, if all of it is whole. Today's keys and models have no say in it."""
+    manifests = [address and store.manifest(address) for address in run.stages.values()]
+    whole = [found for found in manifests if isinstance(found, Manifest) and store.find(found.spec)]
+    return [Output.of(store, found, "cached") for found in whole] if len(whole) == len(manifests) else []
+
+
+def _copy(request: AnyRequest, store: Store, outputs: list[Output], out: Place | None, overwrite: bool) -> Any:
+    folder = local_folder(out) / _folder_name(request) if out else None
+    chosen = destination(folder, request.result, overwrite, store.uri(), ()) if folder else None
+    return _FLOWS[request.flow].describe(request, store, outputs, chosen)
 
 
 def _stopped(store: Store) -> list[RunRecord]:
@@ -131,17 +161,18 @@ def _is_sayable(request: Request) -> bool:
 
 
 def _fulfil_all(
-    requests: Sequence[AnyRequest], store: str, device: str | None, dry_run: bool, out: Place | None
+    requests: Sequence[AnyRequest], store: str, device: str | None, dry_run: bool, out: Place | None, overwrite: bool
 ) -> list[Any]:
     folder, results = local_folder(out) if out and not dry_run else None, []
     with nullcontext() if dry_run or not requests else prefect_server():
         for number, request in enumerate(requests, 1):
             log.info("Run %d of %d: %r", number, len(requests), request.prompt)
-            _, fulfil, outcome = _FLOWS[request.flow]
+            flow = _FLOWS[request.flow]
             try:
-                results.append(fulfil(request, store, device, (), dry_run, folder and folder / _folder_name(request)))
+                own_folder = folder and folder / _folder_name(request)
+                results.append(flow.fulfil(request, store, device, (), dry_run, own_folder, overwrite))
             except Exception as error:
-                results.append(outcome(prompt=request.prompt, error=message_of(error)))
+                results.append(flow.outcome(prompt=request.prompt, error=message_of(error)))
     return results
 
 

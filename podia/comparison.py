@@ -15,8 +15,9 @@ from podia.flows.planning import make_plan
 from podia.flows.request import SHARED_STAGES, Request
 from podia.flows.runtime import run_flow
 from podia.flows.server import prefect_server
-from podia.places import Place, local_folder
-from podia.results import deliver, message_of
+from podia.places import Place
+from podia.results import deliver, destination, message_of
+from podia.storage.keys import key_of
 from podia.storage.store import Store
 from podia.tasks.progress import log
 
@@ -50,6 +51,7 @@ def compare(
     device: str | None = None,
     dry_run: bool = False,
     out: Place | None = None,
+    overwrite: bool = False,
 ) -> Comparison:
     """Adapts to each prompt by each method (by default all), beside the source. A run that fails has an `error`."""
     if not prompts or any(isinstance(texts, str) for texts in (prompts, methods, subclasses)):
@@ -64,7 +66,9 @@ def compare(
         for method in dict.fromkeys(["source", *map(str.lower, methods or METHODS)])
     ]
     plans = [make_plan(request, str(store or ""), device, dry_run=dry_run) for request in requests]
-    folder, where = local_folder(out) if out and not dry_run else None, Store(plans[0].run.store)
+    url, name = plans[0].run.store, key_of([request.id for request in requests])
+    inputs = [read for plan in plans for read in plan.inputs]
+    folder, where = destination(out, name, overwrite, url, inputs) if out and not dry_run else None, Store(url)
     for request in () if dry_run else requests:
         request.record(where, outline(request))  # so that `resume` also finds those that never started
     runs, evaluations = [], []
@@ -72,7 +76,7 @@ def compare(
         for number, plan in enumerate(plans, 1):
             log.info("Run %d of %d: %s", number, len(plans), plan.recipe.method)
             try:
-                runs.append(describe(plan, outputs := outputs_of(plan), None))
+                runs.append(describe(plan.request, where, outputs := outputs_of(plan), None))
                 evaluations += [output for output in outputs if output.name == "evaluate"]
             except Exception as error:
                 runs.append(Adaptation(prompt=plan.request.prompt, method=plan.recipe.method, error=message_of(error)))

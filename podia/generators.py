@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from podia import presets
@@ -23,6 +24,7 @@ from podia.places import Place, local_folder
 from podia.storage.background import Background
 from podia.storage.sources import fetch
 from podia.storage.tables import read_file
+from podia.storage.whole import written_whole
 from podia.tasks.progress import progress
 
 PNG_WRITERS = 8
@@ -68,7 +70,7 @@ def render(
             report(done)
             # One at a time, so that a seed's picture does not depend on its neighbours even in the last bit.
             (picture,) = to_pictures(render_seeds(network, [seed], view, truncation, conditioning))
-            writer.start(picture.save, path)
+            writer.start(_save_picture, picture, path)
     return list(paths.values())
 
 
@@ -102,10 +104,11 @@ def mesh(
         for done, (seed, path) in enumerate(paths.items()):
             report(done)
             subject = Subject.of_seed(network, seed, truncation)
-            if format == "mrc":
-                mesh_files.save_volume(*density_volume(subject, config), path)
-            else:
-                mesh_files.save_mesh(finished_mesh(subject, config), path, network.config.rig)
+            with written_whole(path.parent) as partial:
+                if format == "mrc":
+                    mesh_files.save_volume(*density_volume(subject, config), partial / path.name)
+                else:
+                    mesh_files.save_mesh(finished_mesh(subject, config), partial / path.name, network.config.rig)
     return list(paths.values())
 
 
@@ -138,9 +141,14 @@ def video(
     networks = [_ready(each, seeds, truncation) for each in (beside, generator) if each is not None]
     place = local_folder(out, make=not suffix)
     path = local_folder(place.parent) / place.name if suffix else place / f"video.{ending}"
-    with progress("video", frames) as report:
-        write_video(film(networks, seeds, truncation, config, report), path, fps)
+    with progress("video", frames) as report, written_whole(path.parent) as partial:
+        write_video(film(networks, seeds, truncation, config, report), partial / path.name, fps)
     return path
+
+
+def _save_picture(picture: Image, path: Path) -> None:
+    with written_whole(path.parent) as partial:
+        picture.save(partial / path.name)
 
 
 def _one_of(format: str, known: Sequence[str], kind: str) -> str:

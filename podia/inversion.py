@@ -29,6 +29,7 @@ from podia.models.video import cell, grid, write_video
 from podia.models.views import Subject
 from podia.places import Place, local_folder
 from podia.storage import photos
+from podia.storage.whole import written_whole
 from podia.tasks.progress import log, progress
 
 POOR_PSNR = 16.0
@@ -67,7 +68,9 @@ def invert(
     if (psnr := inverter.psnr()) < POOR_PSNR:
         log.warning("The source generator matches the photo poorly (%.0f dB). Crop it as its renders are.", psnr)
     ws, found = inverter.ws.detach(), inverter.camera.detach()
-    files = _save(folder, picture, Subject(original, ws), Subject(adapted, ws), found, recipe)
+    with written_whole(folder) as partial:
+        made = _save(partial, picture, Subject(original, ws), Subject(adapted, ws), found, recipe)
+    files = [folder / path.name for path in made]
     yaw, pitch = angles_of(found)[0].tolist()
     return Inversion(yaw=round(yaw, 1) + 0.0, pitch=round(pitch, 1) + 0.0, psnr=round(psnr, 1), files=files)  # no -0.0
 

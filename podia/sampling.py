@@ -20,6 +20,7 @@ from podia.models.views import Subject
 from podia.places import Place, local_folder
 from podia.presets.models import fetch_model
 from podia.storage import photos
+from podia.storage.whole import written_whole
 from podia.tasks.progress import log, progress
 
 IN_A_SHEET, MAX_VIEWS = 8, 64
@@ -59,7 +60,6 @@ def sample_cgnerf(
     )
     folder, z = local_folder(out), generator.latents(seeds)
     held = _recombined(z[:1] if hold == "shape" else z, z[:1] if hold == "appearance" else z)
-    paths = _write_seeds(generator, folder, seeds, held, views, yaw)
     few, front = z[:IN_A_SHEET], generator.config.rig.cameras()
     first, second = generator.styles(generator.latents([*seeds, (seeds[0] + 1) % 2**32][:2])).split(1)
     sheets = {
@@ -68,12 +68,11 @@ def sample_cgnerf(
         ],
         "mixing": [_pictures(generator, mixed_styles(first, second, *which), front) for which in MIXINGS.values()],
     } | ({} if picture is None else {"condition": [to_pictures(picture)]})
-    save_network(generator, folder / "generator")
-    return [
-        *paths,
-        *(_save(generator, rows, folder / f"{name}.png") for name, rows in sheets.items()),
-        folder / "generator",
-    ]
+    with written_whole(folder) as partial:
+        paths = _write_seeds(generator, partial, seeds, held, views, yaw)
+        paths += [_save(generator, rows, partial / f"{name}.png") for name, rows in sheets.items()]
+        save_network(generator, partial / "generator")
+    return [*(folder / path.name for path in paths), folder / "generator"]
 
 
 @torch.no_grad()
@@ -100,12 +99,12 @@ def edit_cgnerf(
             to_pictures(drawing)
             + _pictures(generator, generator.styles(z[:IN_A_SHEET]), generator.config.rig.cameras())
         )
-    sheets = (
-        _save(generator, rows, folder / "edit.png"),
-        _save(generator, [to_pictures(edited)], folder / "condition.png"),
-    )
-    save_network(generator, folder / "generator")
-    return [*_write_seeds(generator, folder, seeds, z, 5, 30), *sheets, folder / "generator"]
+    with written_whole(folder) as partial:
+        paths = _write_seeds(generator, partial, seeds, z, 5, 30)
+        paths.append(_save(generator, rows, partial / "edit.png"))
+        paths.append(_save(generator, [to_pictures(edited)], partial / "condition.png"))
+        save_network(generator, partial / "generator")
+    return [*(folder / path.name for path in paths), folder / "generator"]
 
 
 def _load(

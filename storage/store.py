@@ -127,10 +127,20 @@ class Store:
         try:
             if file.size >= ALWAYS_READ_BELOW and file.stamp and file.stamp == self._stamp(file.path):
                 return True
-            with self.fs.open(self.locate(file.path), "rb") as stream:
-                return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
+            return self.sha256(file.path) == file.sha256
         except FileNotFoundError:
             return False
+
+    def sha256(self, path: str) -> str:
+        with self.fs.open(self.locate(path), "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    @patient
+    def exists(self, path: str) -> bool:
+        """Unlike fsspec's own, it does not take an outage for a missing file."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool(self.fs.info(self.locate(path)))
+        return False
 
     def _stamp(self, path: str) -> str | None:
         record = self.fs.info(self.locate(path))
@@ -194,7 +204,7 @@ class Store:
         return data
 
     def download(self, files: Mapping[str, File], folder: Path) -> None:
-        """Copies files into a local folder, each under its name."""
+        """Copies files into an empty local folder, each under its name."""
 
         @patient
         def get(name: str) -> None:

@@ -59,7 +59,7 @@ def read_targets(job: Job, targets: Output, size: int) -> tuple[torch.Tensor, to
     if not job.team.rank and (narrow := narrow_poses(pstdev(row["yaw"] for row in labels))):
         log.warning("%s", narrow)
     cameras = torch.tensor([row["camera"] for row in labels])
-    return pixels, cameras, [row.get("source_row", row["row"]) for row in labels]
+    return pixels, cameras, [row["source_row" if "source_row" in row else "row"] for row in labels]
 
 
 def _fresh(config: DiscriminatorConfig, seed: int, device: torch.device) -> Discriminator:

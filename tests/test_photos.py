@@ -54,7 +54,7 @@ def test_frontal_pictures_are_said_to_be_so_and_minis_judges_stay_out(tmp_path, 
     settings = SETTINGS | {"deliver": False}
     result = podia.adapt("a pig", preset="mini", dataset=pictures, settings=settings, store=tmp_path / "store")
     assert "hardly vary in pose" in " ".join(result.metrics["problems"]) and "hardly vary" in caplog.text
-    assert not {"right_species", "shape_error", "yaw_error_deg", "text_match"} & result.metrics.keys()
+    assert not any(map(result.metrics.get, ("right_species", "shape_error", "yaw_error_deg", "text_match")))
     assert not {"judge", "clip"} & result.metrics["protocol"].keys()
 
 

@@ -1,5 +1,6 @@
 """The stages, through Prefect and the store."""
 
+import asyncio
 import gc
 import json
 import re
@@ -26,6 +27,7 @@ from podia.models.eg3d.generator import Generator
 from podia.models.files import save_network
 from podia.storage.shards import read_shard
 from podia.storage.store import Store
+from podia.tasks.evaluate import evaluate
 
 STAGES = ["render", "depth", "pairs", "ppd", "synthesize", "finetune", "export", "evaluate", "report"]
 
@@ -246,3 +248,20 @@ def test_the_deployments_name_a_flow_that_takes_their_parameters(store):
     assert flows["full"][0].validate_parameters(flows["full"][1])["preset"] == "full"
     flow, parameters = flows["mini"]
     assert [output.status for output in flow(**parameters, settings=QUICK, store=str(store))] == ["cached"] * 9
+
+
+def test_resuming_a_finished_run_only_copies_although_its_keys_have_changed(first, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "version", 0)
+    before = Store(str(store)).sizes()
+    (result,) = podia.resume(first[1].run, store=store, out=tmp_path / "out")
+    assert ran(result) == [] and result.metrics == first[1].metrics and Store(str(store)).sizes() == before
+    assert Path(result.report).read_bytes() == Path(first[1].report).read_bytes()
+
+
+def test_a_run_works_under_a_running_event_loop_and_will_not_mix_results(first, store):
+    async def as_in_jupyter():
+        return adapt(store)
+
+    assert ran(asyncio.run(as_in_jupyter())) == []
+    with pytest.raises(podia.InputError, match="holds another result"):
+        adapt(store, "a pig", out=Path(first[1].report).parent)

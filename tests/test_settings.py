@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from podia import InputError
 from podia.cli.generators import parse_seeds
 from podia.flows.recipe import Recipe
+from podia.flows.request import Request
 from podia.models.diffusion.prompts import PromptConfig
 from podia.models.mini.photos import WORDS
 from podia.presets import parse_override, read_settings, validate
@@ -132,3 +133,8 @@ def test_seed_lists(spans):
 def test_bad_seed_lists(text):
     with pytest.raises(InputError, match="--seeds"):
         parse_seeds(text)
+
+
+def test_a_changed_table_keeps_its_other_settings():
+    request = Request(prompt="a horse", settings={"finetune": {"kimg": 2}}).changed({"finetune": {"seed": 1}})
+    assert request.settings == {"finetune": {"kimg": 2, "seed": 1}}

@@ -41,7 +41,7 @@ def checkpoint(store, where):
     return StoredCheckpoints(store, where).spec
 
 
-def test_prune_removes_only_what_nothing_needs(store):
+def test_prune_removes_only_what_nothing_needs(store, monkeypatch):
     used, loose = (save(store, spec("render/shards", name)) for name in ("used", "loose"))
     store.publish(Manifest(spec=spec("render"), files=used.files))
     replaced = save(store, spec("ppd"), b"old").files["data"].path
@@ -60,6 +60,7 @@ def test_prune_removes_only_what_nothing_needs(store):
     assert {path for path in gone if not path.startswith(outdone.address)} == {replaced, partial}
     assert store.find(outdone) is None and store.find(resumable) and store.find(loose.spec) and records(store)
 
+    monkeypatch.setattr(heartbeats, "DEAD_SECONDS", 0)
     podia.prune(store.uri(), keep_days=0)
     assert not (store.manifest(resumable.address) or store.manifest(loose.spec.address) or records(store))
     assert all(store.find(kept) for kept in (spec("render"), used.spec, spec("ppd"))) and set(own) <= set(store.sizes())
@@ -93,7 +94,8 @@ def test_a_claim_waits_for_a_live_run_and_not_for_a_dead_one(store, monkeypatch)
     ended.wait()
     for death in ({"process": ended.pid}, {"machine": "far", "latest": time.time() - 100}):
         store.write_record(beats[0].name, beats[0].model_copy(update=death))
-        assert running(store) == [] and len(podia.prune(store.uri())) == 1
+        assert running(store) == []
+        assert len(podia.prune(store.uri())) == ("process" in death)  # by the store's clock, the other has just beaten
     store.write_record(beats[0].name, beats[0].model_copy(update={"machine": "far", "process": ended.pid}))
     assert len(running(store)) == 1
 

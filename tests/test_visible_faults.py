@@ -41,7 +41,7 @@ def test_detail_falls_with_each_eye_that_is_lost_and_with_eyes_out_of_place(face
         return detail(spots(faces[0]), spots(images), YAW)
 
     whole, one_eyed, eyeless = map(score, (faces[1], without_eyes(faces[1], 1), without_eyes(faces[1], 1, -1)))
-    assert whole > 0.7 and whole - 0.1 > one_eyed > eyeless + 0.2
+    assert whole > 0.7 and whole - 0.1 > one_eyed > eyeless + 0.1
     assert max(eyeless, score(faces[1].roll(6, 2))) < LEAST_DETAIL
 
 

@@ -17,7 +17,7 @@ class FitConfig(Config):
     batch: PositiveInt = 4
     learning_rate: PositiveFloat = 0.01
     muon_rate: NonNegativeFloat = 0.007
-    """Of the 3x3 kernels, which Muon trains. With 0, Adam trains them too, more slowly and keeping more of the source."""
+    """Of the 3x3 kernels, which Muon trains. With 0, Adam does, which keeps more of the source."""
     betas: tuple[Beta, Beta] = (0.5, 0.99)
     ema_kimg: PositiveFloat = 0.1
     """The half-life of the average of weights that is the result."""

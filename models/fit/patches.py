@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, affine_grid, avg_pool2d, softplus
 from torch.nn.utils.parametrizations import spectral_norm
 
-from podia.models.metrics.detail import spots
+from podia.models.metrics.detail import GRID, hessian
 
 VIEW_CHANNELS, SURFACE_CHANNELS = 4, 17
 MOST_ATTENTION = 20  # times the mean
@@ -58,11 +58,11 @@ class PatchDiscriminator(nn.Module):
 
 
 def attention(real: Tensor, fake: Tensor, focus: float) -> Tensor:
-    """Weights [N, 1, h, w] of about 1 on average, of which the share `focus` lies on either image's spots.
+    """Weights [N, 1, h, w] of about 1 on average, of which the share `focus` lies on either image's blobs.
 
     Eyes are a hundredth of a picture, and a verdict on all of it hardly depends on them.
     """
-    either = avg_pool2d(spots(real).maximum(spots(fake.detach()))[:, None], 3, 1, 1).square()
+    either = avg_pool2d(_blobs(real).maximum(_blobs(fake.detach())), 3, 1, 1).square()
     return 1 - focus + focus * (either / (either.mean((1, 2, 3), keepdim=True) + 1e-12)).clamp_max(MOST_ATTENTION)
 
 
@@ -77,6 +77,11 @@ def surface_code(points: Tensor, opacity: Tensor, box: float) -> Tensor:
     phase = torch.stack([x.abs(), y, x.abs() + y, x.abs() - y], 1) * (4 * torch.pi / box)
     phase = torch.cat([phase, 2 * phase], 1)
     return opacity * torch.cat([phase.sin(), phase.cos(), torch.ones_like(opacity)], 1)
+
+
+def _blobs(images: Tensor) -> Tensor:
+    xx, xy, yy = hessian(images)
+    return adaptive_avg_pool2d((xx * yy - xy.square()).relu(), GRID)
 
 
 def _view_code(maps: Tensor, cameras: Tensor) -> Tensor:

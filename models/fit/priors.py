@@ -1,4 +1,4 @@
-"""What a head is like where the pictures do not say: solid, round, smooth and symmetric. Each is a mean over the batch."""
+"""What a head is like where the pictures do not say: solid, round, smooth and symmetric."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from podia.models.eg3d.generator import TriPlaneField
 from podia.models.volume import SURFACE_DENSITY
 
 MARGIN = 0.5
-DOME_TOP, DOME_FALL, DOME_CELLS = 0.25, 1.6, 8  # in units of the box
+DOME_TOP, DOME_FALL, DOME_CELLS = 0.25, 1.6, 3  # in units of the box
 
 
 def hollowness(field: TriPlaneField, points: Tensor, shrink: Tensor) -> Tensor:

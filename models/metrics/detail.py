@@ -9,15 +9,18 @@ from podia.models.images import resize
 SIZE, GRID = 64, 16
 
 
-def spots(images: Tensor) -> Tensor:
-    """How strongly each cell [N, GRID, GRID] of images [N, 3, R, R] holds a spot.
+def hessian(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The second derivatives xx, xy and yy [N, 1, SIZE, SIZE] of the brightness of images [N, 3, R, R]."""
+    down, across = torch.gradient(resize(images, SIZE).mean(1, keepdim=True), dim=(2, 3))
+    (yy, xy), (xx,) = torch.gradient(down, dim=(2, 3)), torch.gradient(across, dim=3)
+    return xx, xy, yy
 
-    It is the determinant of the Hessian, which is zero along an outline or a streak.
-    """
-    grey = resize(images, SIZE).mean(1, keepdim=True)
-    down, across = torch.gradient(grey, dim=(2, 3))
-    (yy, yx), (xx,) = torch.gradient(down, dim=(2, 3)), torch.gradient(across, dim=3)
-    return adaptive_avg_pool2d((xx * yy - yx.square()).relu(), GRID)[:, 0]
+
+def spots(images: Tensor) -> Tensor:
+    """How strongly each cell [N, GRID, GRID] holds a spot: the lesser curvature, which an outline or a streak lacks."""
+    xx, xy, yy = hessian(images)
+    lesser = ((xx + yy).abs() - (xx - yy).hypot(2 * xy)).relu() / 2
+    return adaptive_avg_pool2d(lesser**3, GRID)[:, 0]
 
 
 def detail(real: Tensor, made: Tensor, yaw: Tensor) -> float:
@@ -27,7 +30,7 @@ def detail(real: Tensor, made: Tensor, yaw: Tensor) -> float:
     """
     shared = either = 0.0
     for rows in yaw.argsort().tensor_split(min(3, len(yaw))):
-        one, other = (avg_pool2d(x[rows].mean(0, keepdim=True), 2, 1).square() for x in (real, made))
+        one, other = (avg_pool2d(x[rows].mean(0, keepdim=True), 2, 1) for x in (real, made))
         shared += float(one.minimum(other).sum())
         either += float(one.maximum(other).sum())
     return shared / max(either, 1e-20)

@@ -5,7 +5,7 @@ from typing import Any
 
 LEAST_DIVERSITY = 0.05  # of the source's
 LEAST_RELATIVE_DIVERSITY = 0.25
-LEAST_DETAIL = 0.4
+LEAST_DETAIL = 0.45
 LEAST_SHARE = 0.5  # of an equal share
 MOST_FLATNESS = 0.8
 MOST_YAW_ERROR = 0.8  # of the error that always facing front would make

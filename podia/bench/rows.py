@@ -20,6 +20,7 @@ from podia.flows.planning import make_plan, require_gpu, resolve
 from podia.flows.recipe import Recipe
 from podia.flows.request import Request
 from podia.models.diffusion.denoiser import Schedule
+from podia.models.eg3d.finetune import FinetuneConfig
 from podia.models.files import Snapshot
 from podia.models.fit.config import FitConfig
 from podia.models.mesh import bare_mesh
@@ -125,7 +126,9 @@ class Bench:
         targets, on_gpu = self.sources, self.device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(self.device)
-        finetune.alone(self.job, self.run, self.recipe.finetune, targets, self.models.source, self.models.discriminator)
+        config = self.recipe.finetune
+        assert isinstance(config, FinetuneConfig)
+        finetune.alone(self.job, self.run, config, targets, self.models.source, self.models.discriminator)
         memory = {"finetune_peak_gib": torch.cuda.max_memory_allocated(self.device) / 2**30} if on_gpu else {}
         return {"finetune_s_per_kimg": 1000 * self.watch["finetune"] / self.recipe.finetune.batch} | memory
 

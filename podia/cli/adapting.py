@@ -14,6 +14,7 @@ from podia.cli.options import (
     Force,
     Json,
     Overrides,
+    Overwrite,
     Port,
     Preview,
     Setup,
@@ -50,6 +51,7 @@ def adapt(
     force: Force = (),
     dry_run: DryRun = False,
     out: str | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Adapt a 3D generator to a prompt. Run it again to resume.
@@ -75,6 +77,7 @@ def adapt(
         force=force,
         dry_run=dry_run,
         out=out,
+        overwrite=overwrite,
         **setup.keywords(None if template is None else {"prompts.template": template}),
     )
     places = {
@@ -106,6 +109,7 @@ def batch(
     setup: Setup = Setup(),
     dry_run: DryRun = False,
     out: str | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Adapt to each prompt in a file, now. One failure does not stop the rest.
@@ -114,7 +118,16 @@ def batch(
         file: One prompt a line, or a CSV with the columns prompt and perhaps subclasses, seed and cron.
         out: A folder to copy the results to, in a folder for each prompt.
     """
-    results = podia.batch(file, debias=debias, preview=preview, fast=fast, dry_run=dry_run, out=out, **setup.keywords())
+    results = podia.batch(
+        file,
+        debias=debias,
+        preview=preview,
+        fast=fast,
+        dry_run=dry_run,
+        out=out,
+        overwrite=overwrite,
+        **setup.keywords(),
+    )
     _report_outcomes(results, dry_run, json)
 
 
@@ -128,6 +141,7 @@ def resume(
     device: Device = None,
     dry_run: DryRun = False,
     out: str | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Go on with runs that stopped, from their last shard or checkpoint.
@@ -136,7 +150,9 @@ def resume(
         run: An id or a prompt, as `podia runs` lists them. By default every unfinished run.
         out: A folder to copy the results to, in a folder for each prompt.
     """
-    results = podia.resume(run, settings=settings_of(overrides), store=store, device=device, dry_run=dry_run, out=out)
+    results = podia.resume(
+        run, settings=settings_of(overrides), store=store, device=device, dry_run=dry_run, out=out, overwrite=overwrite
+    )
     _report_outcomes(results, dry_run, json)
 
 

@@ -14,6 +14,7 @@ from podia.cli.options import (
     Force,
     Json,
     OutFolder,
+    Overwrite,
     Seeds,
     Setup,
     Texts,
@@ -46,6 +47,7 @@ def train(
     force: Force = (),
     dry_run: DryRun = False,
     out: str | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Train a model. Run it again to resume.
@@ -57,7 +59,14 @@ def train(
         out: A folder to copy the model to.
     """
     result = podia.train_cgnerf(
-        data, conditions=condition, group=group, force=force, dry_run=dry_run, out=out, **setup.keywords()
+        data,
+        conditions=condition,
+        group=group,
+        force=force,
+        dry_run=dry_run,
+        out=out,
+        overwrite=overwrite,
+        **setup.keywords(),
     )
     rows: list[tuple[str, str]] = [(stage.name, stage.status) for stage in result.stages]
     rows += [(name, place) for name, place in (("model", result.model), ("preview", result.preview)) if place]

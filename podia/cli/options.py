@@ -31,6 +31,7 @@ Debias = Annotated[
 ]
 Fast = Annotated[Flag, Parameter(help="Fine-tune by podia's own short recipe, and not the paper's.")]
 Preview = Annotated[Flag, Parameter(help="Stop after a few source and target pairs.")]
+Overwrite = Annotated[Flag, Parameter(help="Let the results replace others in the folder that --out names.")]
 Force = Annotated[Texts, Parameter(help="A stage to run again although it is cached; repeat it.")]
 DryRun = Annotated[Flag, Parameter(help="List what is cached, what would run, and how long that should take.")]
 Port = Annotated[int, Parameter(help="Of the server that is started, on 127.0.0.1, if PREFECT_API_URL is not set.")]

@@ -5,7 +5,21 @@ from pathlib import Path
 from cyclopts import App
 
 import podia
-from podia.cli.options import Debias, DryRun, Fast, Json, Setup, StoreUrl, Texts, app, quoted, records, report, table
+from podia.cli.options import (
+    Debias,
+    DryRun,
+    Fast,
+    Json,
+    Overwrite,
+    Setup,
+    StoreUrl,
+    Texts,
+    app,
+    quoted,
+    records,
+    report,
+    table,
+)
 from podia.errors import PodiaError
 
 SHOWN_COLUMNS = ("method", "text_match", "diversity", "yaw_error_deg", "flatness", "shape_error", "seconds")
@@ -23,6 +37,7 @@ def compare(
     setup: Setup = Setup(),
     dry_run: DryRun = False,
     out: str | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Run methods side by side, for a table, figures and a user study's sheets. Run it again to resume.
@@ -41,6 +56,7 @@ def compare(
         fast=fast,
         dry_run=dry_run,
         out=out,
+        overwrite=overwrite,
         **setup.keywords(),
     )
     lines = [["prompt", "method", "would run"] if dry_run else ["prompt", *SHOWN_COLUMNS]]

@@ -32,13 +32,13 @@ def read_settings(
     table, changes = _read_preset(folder, preset), read_changes(file, overrides)
     when_fast = table.pop("when_fast", {})
     if when_fast and changes.get("fast", table.get("fast")):
-        table = _merge(table | {"finetune": {}}, when_fast)
-    return _merge(table, changes)
+        table = merge(table | {"finetune": {}}, when_fast)
+    return merge(table, changes)
 
 
 def _read_preset(folder: Path, name: str) -> Table:
     table = _read(folder / f"{name}.toml")
-    return _merge(_read_preset(folder, table.pop("extends")), table) if "extends" in table else table
+    return merge(_read_preset(folder, table.pop("extends")), table) if "extends" in table else table
 
 
 def read_changes(file: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Table:
@@ -47,7 +47,7 @@ def read_changes(file: str | Path | None = None, overrides: Mapping[str, Any] | 
     for key, value in (overrides or {}).items():
         for name in reversed(key.split(".")):
             value = {name: value}
-        table = _merge(table, value)
+        table = merge(table, value)
     return table
 
 
@@ -104,8 +104,8 @@ def _read(file: Path) -> Table:
     return table
 
 
-def _merge(base: Table, changes: Table) -> Table:
+def merge(base: Table, changes: Table) -> Table:
     return base | {
-        key: _merge(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        key: merge(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
         for key, value in changes.items()
     }
