@@ -163,7 +163,7 @@ def _against_targets(
 
     def target_shots() -> Shots:
         for rows in sample_rows(job, targets, config.count):
-            labels.extend({"camera": row["camera"], "text": row["text"]} for row in rows)
+            labels.extend({"camera": row["camera"], "text": row.get("text")} for row in rows)
             images = job.images(rows, result.config.resolution)
             yield images, torch.tensor([[row["yaw"], row["pitch"]] for row in rows])
 
