@@ -60,7 +60,7 @@ class Destination:
     def _contents(self) -> Contents:
         try:
             return Contents.model_validate_json((self.folder / CONTENTS).read_bytes())
-        except (FileNotFoundError, ValidationError):
+        except (FileNotFoundError, NotADirectoryError, ValidationError):
             return Contents()
 
     def _refusal(self, what: str) -> InputError:

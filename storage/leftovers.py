@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from datetime import datetime, timedelta
 
 from podia.storage import heartbeats, runs
@@ -35,7 +35,7 @@ def leftovers(store: Store, kept_for: timedelta, now: datetime, beats: Sequence[
     addresses = {match["address"] for match in entries.values()} | {
         address for stage in stages for address in store.children(stage) if _ENTRY.fullmatch(f"{address}/{MANIFEST}")
     }
-    sound, damaged = _manifests(store, sorted(addresses))
+    sound, damaged = _manifests(store, sorted(addresses), sizes)
     needed = {path for beat in beats for path in beat.needs}
     needed |= {file.path for address, found in sound.items() if not _is_part(address) for file in found.files.values()}
     doubted = {address.partition("/")[0] for address in damaged if not _is_part(address)}
@@ -63,14 +63,17 @@ def _is_part(address: str) -> bool:
     return address.count("/") == 2
 
 
-def _manifests(store: Store, addresses: Sequence[str]) -> tuple[dict[str, Manifest], set[str]]:
+def _manifests(store: Store, addresses: Sequence[str], listed: Container[str]) -> tuple[dict[str, Manifest], set[str]]:
     """Those that belong at their address and whose files are all there, and the addresses of the others."""
+
+    def exists(path: str) -> bool:
+        return path in listed or store.exists(path)
 
     def is_sound(address: str, found: Manifest | None) -> bool:
         files = found.files.values() if found and found.spec.address == address else ()
-        return bool(files) and all(store.exists(file.path) for file in files)
+        return bool(files) and all(exists(file.path) for file in files)
 
-    present = [address for address in addresses if store.exists(f"{address}/{MANIFEST}")]
+    present = [address for address in addresses if exists(f"{address}/{MANIFEST}")]
     read = dict(zip(present, in_threads(store.manifest, present), strict=True))
     verdicts = dict(zip(present, in_threads(lambda address: is_sound(address, read[address]), present), strict=True))
     damaged = {address for address in present if not verdicts[address]}

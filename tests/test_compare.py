@@ -114,7 +114,7 @@ def test_the_report_opens_offline_shows_the_prompt_as_text_and_turns_its_mesh(co
         assert page.inner_text("h1") == PROMPT and page.locator("b").count() == 0
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         meanings = page.locator("td.note").all_inner_texts()
-        assert len(meanings) == 15 and all(meanings)
+        assert len(meanings) == 18 and all(meanings)
         page.frame_locator("iframe").locator("canvas").hover()
         page.wait_for_timeout(1000)
         before, box = page.locator("iframe").screenshot(), page.locator("iframe").bounding_box()
