@@ -88,13 +88,13 @@ def test_fifty_prompts_in_flat_memory(store, tmp_path, monkeypatch):
     from podia import batches
 
     (tmp_path / "list.csv").write_text("prompt,seed\n" + "".join(f"a horse,{seed}\n" for seed in range(1, 51)))
-    (request, fulfil, outcome), memory = batches._FLOWS["adapt"], []
+    flow, memory = batches._FLOWS["adapt"], []
 
     def watched(*arguments):
         memory.append(psutil.Process().memory_info().rss)
-        return fulfil(*arguments)
+        return flow.fulfil(*arguments)
 
-    monkeypatch.setitem(batches._FLOWS, "adapt", (request, watched, outcome))
+    monkeypatch.setitem(batches._FLOWS, "adapt", flow._replace(fulfil=watched))
     gc.freeze()  # or each stage's collection would walk everything that the other tests left
     results = podia.batch(tmp_path / "list.csv", preset="mini", settings=QUICK, store=store, preview=True)
     gc.unfreeze()
