@@ -59,7 +59,8 @@ def cameras(
 
     # Not under the name `pictures`, which keeps the whole set in each shard's key: every angle depends on all of it.
     made = job.make_rows(len(angles), "depth", make, own_rows=pictures)
-    shown = {row["row"]: row["image"] for rows in job.read(made.files) for row in rows if row["row"] in by_yaw}
+    shards = made.only(*(range(row, row + 1) for row in by_yaw)).files
+    shown = {row["row"]: row["image"] for rows in job.read(shards) for row in rows if row["row"] in by_yaw}
     job.show([shown[row] for row in by_yaw])
     yaw_spread, pitch_spread = angles.std(0, correction=0).tolist()
     return {"images": len(angles), "yaw_spread_deg": round(yaw_spread, 1), "pitch_spread_deg": round(pitch_spread, 1)}
